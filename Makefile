@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
+
+.PHONY: demo test lint bench lock
+
+demo: .venv/installed
+	@$(BIN)/headrace demo $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(INSTALL) --quiet --group bench
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --group bench --universal \
+		--python-version 3.11 --no-annotate --no-header --output-file constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit("Headrace needs Python 3.11 or newer; try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: $(BIN)/uv pyproject.toml constraints.txt
+	$(INSTALL) --editable '.[all]' --group dev
+	@touch $@

@@ -1,0 +1,147 @@
+"""The records other than steps, as typed values. Each has an .avsc file of its name that explains it."""
+
+import time
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from headrace_schemas.errors import MalformedError
+from headrace_schemas.framing import frame, unframe
+from headrace_schemas.spaces import Spaces
+
+
+class Position(Struct, frozen=True):
+    """The state of training after a branch's first `round` rounds."""
+
+    branch: int
+    round: int
+
+    def __str__(self) -> str:
+        return f"branch {self.branch}, round {self.round}"
+
+
+class OffsetRange(Struct, frozen=True):
+    """Offsets `start` up to but not including `end` in one partition of the transitions topic."""
+
+    partition: int
+    start: int
+    end: int
+
+
+class Manifest(Struct, frozen=True):
+    version: int
+    parent: int | None
+    position: Position
+    spaces: Spaces
+    sha256: str
+    steps: int
+    episodes: int
+    updates: int
+    settings: str
+    created_at: int
+    label: str | None = None
+    reward_function: str | None = None
+    git_commit: str | None = None
+
+
+class PolicyVersion(Struct, frozen=True):
+    manifest: Manifest
+    part: int
+    parts: int
+    model: bytes
+
+
+class VersionRef(Struct, frozen=True):
+    version: int
+    offset: int
+
+
+class Rollout(Struct, frozen=True):
+    epoch: int
+    number: int
+    live: VersionRef
+    exploration: float
+    steps: int
+    created_at: int
+    candidate: VersionRef | None = None
+    candidate_share: float = 0.0
+
+
+class JournalBranch(Struct, frozen=True):
+    branch: int
+    parent: Position | None
+    spaces: Spaces
+    settings: str
+    topic_id: str
+    device: str
+    threads: int
+    torch_version: str
+    headrace_version: str
+    created_at: int
+
+
+class JournalRound(Struct, frozen=True):
+    branch: int
+    round: int
+    admitted: tuple[OffsetRange, ...]
+    steps: int
+    updates: int
+    kernel: str
+
+
+class Rejection(Struct, frozen=True):
+    partition: int
+    offset: int
+    reason: str
+    agent: str | None
+    steps: tuple[int, ...]
+    payload: bytes
+
+
+class PartitionOffset(Struct, frozen=True):
+    partition: int
+    offset: int
+
+
+class Status(Struct, frozen=True):
+    state: Literal["training", "waiting", "stopped"]
+    reason: str
+    branch: int
+    device: str
+    stored: int
+    rejected: int
+    duplicates: int
+    episodes: int
+    updates: int
+    wanted: int
+    epsilon: float
+    loss: float | None
+    mean_return: float | None
+    lag: int
+    offsets: tuple[PartitionOffset, ...]
+    live_version: int
+    latest_version: int
+    created_at: int
+
+
+RecordT = TypeVar("RecordT", bound=Struct)
+
+
+def now_micros() -> int:
+    """Every time in a record is microseconds since 1970, UTC."""
+    return time.time_ns() // 1000
+
+
+def encode(record: Struct) -> bytes:
+    return frame(type(record).__name__, msgspec.to_builtins(record, builtin_types=(bytes,)))
+
+
+def decode(data: bytes | None, *kinds: type[RecordT]) -> RecordT:
+    """Read a message that must hold one of `kinds`."""
+    by_name = {kind.__name__: kind for kind in kinds}
+    name, fields = unframe(data, *by_name)
+    try:
+        return msgspec.convert(fields, by_name[name], builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise MalformedError(f"invalid {name}: {error}") from error

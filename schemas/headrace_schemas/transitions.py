@@ -1,0 +1,131 @@
+"""Steps on the wire: `TransitionBatch` and `Transition` to and from rows."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace_schemas.errors import MalformedError
+from headrace_schemas.framing import frame, unframe
+from headrace_schemas.spaces import Spaces
+from headrace_schemas.steps import ARMS, SCALARS, Steps, pack_scalars, step_dtype
+
+# Leaves room for framing under Kafka's default limit of 1 MB.
+BATCH_BYTES = 900_000
+
+_COLUMNS = [name for name in SCALARS if name not in ("action", "applied")]
+
+
+class Received(NamedTuple):
+    """One decoded message. `rows` are laid out as `step_dtype` says, and their values are not yet checked."""
+
+    producer_id: bytes
+    sequence: int
+    agent: str
+    rows: bytes
+
+
+def episode_number(name: str) -> int:
+    """The 64-bit number under which an episode with a text id is stored."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
+
+
+class TransitionCodec:
+    """Encodes and decodes the steps of one loop."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.dtype = step_dtype(spaces)
+        self._spaces = spaces
+        self._steps_per_batch = max(1, BATCH_BYTES // self.dtype.itemsize)
+        self._observation = {"key": None, "dtype": "float32", "shape": list(spaces.observation_shape)}
+        self._action = {"key": None, "dtype": "int32", "shape": []}
+
+    def encode(
+        self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str
+    ) -> Iterator[tuple[bytes, int]]:
+        """Yield as many `TransitionBatch` messages as the steps need, each with its step count."""
+        # Columns are gathered once for all messages: each large numpy copy gives up the GIL,
+        # and a busy application thread takes milliseconds to hand it back.
+        names = [*SCALARS, "observation", "next_observation"]
+        columns = {name: np.ascontiguousarray(steps[name]) for name in names}
+        for sequence, start in enumerate(range(0, len(steps), self._steps_per_batch), first_sequence):
+            count = min(self._steps_per_batch, len(steps) - start)
+            data = {name: column[start : start + count].tobytes() for name, column in columns.items()}
+            overridden = data["applied"] != data["action"]
+            record = {
+                "producer_id": producer_id,
+                "sequence": sequence,
+                "agent": agent,
+                "count": count,
+                **{name: data[name] for name in _COLUMNS},
+                "observation": [self._observation | {"data": data["observation"]}],
+                "next_observation": [self._observation | {"data": data["next_observation"]}],
+                "mask": None,
+                "next_mask": None,
+                "action": self._action | {"data": data["action"]},
+                "applied": self._action | {"data": data["applied"]} if overridden else None,
+            }
+            yield frame("TransitionBatch", record), count
+
+    def decode(self, message: bytes | None) -> Received:
+        """Read either record. Raises `MalformedError` if the message as a whole cannot be used."""
+        name, record = unframe(message, "TransitionBatch", "Transition")
+        if record["sequence"] < 0:
+            raise MalformedError(f"sequence: expected 0 or more, got {record['sequence']}")
+        if record["mask"] is not None or record["next_mask"] is not None:
+            raise MalformedError("mask: expected null, since this loop has no action masks")
+        rows = self._batch_rows(record) if name == "TransitionBatch" else self._single_row(record)
+        return Received(record["producer_id"], record["sequence"], record["agent"], rows)
+
+    def _batch_rows(self, record: dict[str, Any]) -> bytes:
+        count = record["count"]
+        data = {name: record[name] for name in _COLUMNS}
+        for name in ("observation", "next_observation"):
+            data[name] = _tensor_data(name, record[name], self._observation)
+        data["action"] = _tensor_data("action", [record["action"]], self._action)
+        data["applied"] = _tensor_data("applied", [record["applied"] or record["action"]], self._action)
+        # Sizes are checked before anything is allocated, so a false count costs nothing.
+        for name, column in data.items():
+            if len(column) != (size := count * self.dtype[name].itemsize):
+                raise MalformedError(f"{name}: expected {size} bytes for {count} steps, got {len(column)}")
+        steps = np.zeros(count, self.dtype)
+        for name, column in data.items():
+            steps[name] = np.frombuffer(column, self.dtype[name])
+        return steps.tobytes()
+
+    def _single_row(self, record: dict[str, Any]) -> bytes:
+        values = record | {
+            "episode": episode_number(record["episode"]),
+            "arm": ARMS.index(record["arm"]),
+            "applied": record["action"] if record["applied"] is None else record["applied"],
+            "probability": math.nan if record["probability"] is None else record["probability"],
+        }
+        try:
+            scalars = pack_scalars(*[values[name] for name in SCALARS])
+        except struct.error:
+            raise MalformedError("action: expected one integer, got an array") from None
+        return (
+            scalars
+            + self._plain_observation("observation", record).tobytes()
+            + self._plain_observation("next_observation", record).tobytes()
+        )
+
+    def _plain_observation(self, field: str, record: dict[str, Any]) -> NDArray[np.float32]:
+        value, size = record[field], self._spaces.observation_size
+        if not isinstance(value, list) or len(value) != size:
+            got = len(value) if isinstance(value, list) else "bytes or a map"
+            raise MalformedError(f"{field}: expected an array of {size} numbers, got {got}")
+        with np.errstate(over="ignore"):  # Too large a value becomes infinite, and is rejected as such.
+            return np.array(value, "<f4")
+
+
+def _tensor_data(field: str, tensors: list[dict[str, Any]], expected: dict[str, Any]) -> bytes:
+    layouts = [{key: tensor[key] for key in expected} for tensor in tensors]
+    if layouts != [expected]:
+        raise MalformedError(f"{field}: expected {[expected]}, got {str(layouts)[:200]}")
+    data: bytes = tensors[0]["data"]
+    return data
