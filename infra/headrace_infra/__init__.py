@@ -1,0 +1,1 @@
+"""Kafka clients, telemetry, child processes and the local broker."""

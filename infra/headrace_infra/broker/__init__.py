@@ -1,0 +1,1 @@
+"""One Apache Kafka node on loopback, run from the official jars."""

@@ -1,0 +1,71 @@
+"""Child processes that never outlive their parent, and signals that ask for a clean stop."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Child:
+    """A process whose output goes to `log`.
+
+    It has a session of its own, so Ctrl-C reaches only the parent, which stops its children in order.
+    On Linux it also gets SIGTERM when the thread that started it dies, even by SIGKILL.
+    """
+
+    def __init__(
+        self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.log = log
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=env,
+                start_new_session=True,
+                preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def last_lines(self, count: int = 15) -> str:
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:])
+
+    def stop(self, grace_seconds: float = 30.0) -> int:
+        self.process.terminate()
+        try:
+            return self.process.wait(grace_seconds)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            return self.process.wait()
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[threading.Event]:
+    """Within the block, a signal sets the event instead of interrupting whatever is running."""
+    stop = threading.Event()
+    # Under nohup SIGHUP is ignored, and must stay so.
+    wanted = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+
+    def request_stop(*_: object) -> None:
+        # A handler runs between two bytecodes of the main thread, which may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    before = {number: signal.signal(number, request_stop) for number in wanted}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

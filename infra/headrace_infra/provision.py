@@ -1,0 +1,79 @@
+"""Creates a loop's topics, and describes them."""
+
+import time
+from typing import NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
+from confluent_kafka.admin import AdminClient
+from confluent_kafka.cimpl import NewTopic
+
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.topics import Topics
+
+_DAY_MS = 86_400_000
+
+
+class TopicFacts(NamedTuple):
+    id: str
+    partitions: int
+
+
+def create_topics(cluster: Cluster, topics: Topics, partitions: int, retention_days: float) -> TopicFacts:
+    """Create those that are missing, and describe the transitions topic."""
+    timed = {"cleanup.policy": "delete", "retention.ms": str(round(retention_days * _DAY_MS))}
+    kept = {"cleanup.policy": "compact", "retention.ms": "-1"}
+    # Compaction skips the active segment, so topics where only the newest record matters roll early.
+    newest = kept | {"segment.bytes": str(2**20)}
+    wanted = {
+        topics.transitions: (partitions, timed),
+        topics.rejected: (1, timed),
+        topics.journal: (1, timed),
+        topics.policies: (1, kept),
+        topics.rollout: (1, newest),
+        topics.status: (1, newest),
+    }
+    # The broker's clock stamps records, so an agent with a wrong one cannot get its steps expired early.
+    always = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
+    admin = cluster.admin()
+    try:
+        metadata = admin.list_topics(timeout=TIMEOUT_SECONDS)
+    except KafkaException as error:
+        raise cluster.unreachable(error) from error
+    replicas = min(3, len(metadata.brokers))
+    missing = [
+        NewTopic(name, count, replicas, config=config | always)
+        for name, (count, config) in wanted.items()
+        if name not in metadata.topics
+    ]
+    futures = admin.create_topics(missing, request_timeout=TIMEOUT_SECONDS) if missing else {}
+    for name, future in futures.items():
+        try:
+            future.result()
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise HeadraceError(f"cannot create topic {name}: {error.args[0].str()}") from error
+    return {name: _await_leaders(admin, name) for name in wanted}[topics.transitions]
+
+
+def describe_topic(admin: AdminClient, topic: str) -> TopicFacts:
+    futures = admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_SECONDS)
+    try:
+        description = futures[topic].result()
+    except KafkaException as error:
+        raise UnavailableError(f"cannot describe topic {topic}: {error.args[0].str()}") from error
+    if any(partition.leader is None for partition in description.partitions):
+        raise UnavailableError(f"a partition of {topic} has no leader")
+    return TopicFacts(str(description.topic_id), len(description.partitions))
+
+
+def _await_leaders(admin: AdminClient, topic: str) -> TopicFacts:
+    """Brokers learn of a new topic a moment after the controller has confirmed it."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while True:
+        try:
+            return describe_topic(admin, topic)
+        except UnavailableError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)

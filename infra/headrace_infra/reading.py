@@ -1,0 +1,153 @@
+"""Reading one partition: a range of it, its newest record, or whatever comes next."""
+
+import logging
+import time
+from collections.abc import Generator
+from types import TracebackType
+from typing import Generic, NamedTuple, Self
+
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
+
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.records import RecordT, decode
+
+logger = logging.getLogger(__name__)
+
+
+class OffsetGoneError(HeadraceError):
+    """The partition does not hold the offset that was asked for."""
+
+
+def offset_of(message: Message) -> int:
+    offset = message.offset()
+    assert offset is not None
+    return offset
+
+
+def decode_or_skip(message: Message, *kinds: type[RecordT]) -> RecordT | None:
+    """One stray message on a topic must not stop its readers."""
+    try:
+        return decode(message.value(), *kinds)
+    except MalformedError as error:
+        logger.warning("skipped offset %s of %s: %s", message.offset(), message.topic(), error)
+        return None
+
+
+class PartitionReader:
+    """Reads committed records on demand, and costs the broker nothing in between."""
+
+    def __init__(
+        self, cluster: Cluster, topic: str, partition: int = 0, timeout_seconds: float = TIMEOUT_SECONDS
+    ) -> None:
+        self._cluster, self._topic, self._partition = cluster, topic, partition
+        self._timeout_seconds = timeout_seconds
+        # A seek waits out the fetch in flight, so fetches must return at once.
+        self._consumer = cluster.consumer(
+            {"enable.partition.eof": True, "fetch.wait.max.ms": 2, "queued.max.messages.kbytes": 4096}
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def bounds(self) -> tuple[int, int]:
+        """The first offset, and the one after the last."""
+        try:
+            partition = TopicPartition(self._topic, self._partition)
+            return self._consumer.get_watermark_offsets(partition, timeout=self._timeout_seconds)
+        except KafkaException as error:
+            if error.args[0].code() in (KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART):
+                raise UnavailableError(
+                    f"Kafka at {self._cluster.bootstrap_servers} has no topic {self._topic}. "
+                    "Check the name, or start the learner with `headrace learn`."
+                ) from error
+            raise self._cluster.unreachable(error) from error
+
+    def read(self, start: int = OFFSET_BEGINNING, end: int | None = None) -> Generator[Message, None, None]:
+        """Messages from `start` to before `end`, or to the end of what is committed."""
+        self._consumer.assign([TopicPartition(self._topic, self._partition, start)])
+        try:
+            while (message := self._next(start)) is not None and (end is None or offset_of(message) < end):
+                yield message
+                if offset_of(message) + 1 == end:
+                    return
+        finally:
+            self._consumer.unassign()
+
+    def _next(self, start: int) -> Message | None:
+        deadline = time.monotonic() + self._timeout_seconds
+        while (remaining := deadline - time.monotonic()) > 0:
+            if (message := self._consumer.poll(remaining)) is None:
+                continue
+            if (error := message.error()) is None:
+                return message
+            if error.code() == KafkaError._PARTITION_EOF:
+                return None
+            if error.code() == KafkaError._AUTO_OFFSET_RESET:
+                raise OffsetGoneError(f"{self._topic}[{self._partition}] does not hold offset {start}")
+        raise UnavailableError(f"no answer from Kafka at {self._cluster.bootstrap_servers} for {self._topic}")
+
+    def newest(self, *kinds: type[RecordT]) -> tuple[RecordT, Message] | None:
+        """Transaction markers and aborted records use offsets too, so this looks back in growing strides."""
+        first, end = self.bounds()
+        stride = 4
+        while end > first:
+            start = max(first, end - stride)
+            for message in reversed(list(self.read(start, end))):
+                if (record := decode_or_skip(message, *kinds)) is not None:
+                    return record, message
+            end, stride = start, min(stride * 4, 1024)
+        return None
+
+
+def newest_record(cluster: Cluster, topic: str, *kinds: type[RecordT]) -> RecordT | None:
+    with PartitionReader(cluster, topic) as reader:
+        found = reader.newest(*kinds)
+    return found[0] if found else None
+
+
+class Arrival(NamedTuple, Generic[RecordT]):
+    record: RecordT
+    message: Message
+
+
+class Tail(Generic[RecordT]):
+    """Follows a one-partition topic where only the newest record matters."""
+
+    def __init__(self, cluster: Cluster, topic: str, kind: type[RecordT]) -> None:
+        self._cluster, self._topic, self._kind = cluster, topic, kind
+        self._consumer = cluster.consumer()
+        self._assigned = False
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def poll(self, timeout_seconds: float) -> list[Arrival[RecordT]]:
+        """What arrived since the last call; at first, the newest record. Raises `UnavailableError`."""
+        if not self._assigned:
+            return self._start()
+        if (first := self._consumer.poll(timeout_seconds)) is None:
+            return []
+        arrivals = []
+        for message in [first, *self._consumer.consume(1000, 0)]:
+            if error := message.error():
+                self._assigned &= error.code() != KafkaError._AUTO_OFFSET_RESET
+            elif (record := decode_or_skip(message, self._kind)) is not None:
+                arrivals.append(Arrival(record, message))
+        return arrivals
+
+    def _start(self) -> list[Arrival[RecordT]]:
+        with PartitionReader(self._cluster, self._topic, timeout_seconds=2.0) as reader:
+            found = reader.newest(self._kind)
+        start = offset_of(found[1]) + 1 if found else OFFSET_BEGINNING
+        self._consumer.assign([TopicPartition(self._topic, 0, start)])
+        self._assigned = True
+        return [Arrival(*found)] if found else []

@@ -1,0 +1,110 @@
+"""OpenTelemetry spans, and their context in Kafka headers."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Literal
+
+from confluent_kafka import Message
+from opentelemetry import trace
+from opentelemetry.trace import Link, Span, SpanContext, SpanKind, TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+logger = logging.getLogger(__name__)
+
+MAX_LINKS = 128
+_EXIT_SECONDS = 2.0
+_PROPAGATOR = TraceContextTextMapPropagator()
+
+
+def span(
+    name: str,
+    attributes: dict[str, Any],
+    links: Iterable[SpanContext] = (),
+    kind: SpanKind = SpanKind.INTERNAL,
+) -> AbstractContextManager[Span]:
+    valid = [Link(context) for context in links if context.is_valid]
+    return _tracer().start_as_current_span(name, kind=kind, attributes=attributes, links=valid)
+
+
+def kafka_span(
+    operation: str,
+    direction: Literal["send", "process"],
+    topic: str,
+    attributes: dict[str, Any],
+    links: Iterable[SpanContext] = (),
+) -> AbstractContextManager[Span]:
+    """A span named and labelled as the messaging conventions ask."""
+    messaging = {
+        "messaging.system": "kafka",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": direction,
+        "messaging.destination.name": topic,
+    }
+    kind = SpanKind.PRODUCER if direction == "send" else SpanKind.CONSUMER
+    return span(f"{operation} {topic}", messaging | attributes, links, kind)
+
+
+def current_headers() -> dict[str, Any]:
+    headers: dict[str, Any] = {}
+    _PROPAGATOR.inject(headers)
+    return headers
+
+
+def context_of(message: Message) -> SpanContext:
+    headers = dict(message.headers() or ())
+    carrier = {
+        key: value.decode("ascii", "replace") for key, value in headers.items() if type(value) is bytes
+    }
+    return trace.get_current_span(_PROPAGATOR.extract(carrier)).get_span_context()
+
+
+def _tracer() -> trace.Tracer:
+    """The host application's provider if it has set one; Headrace never sets the global one."""
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider):
+        provider = _own_provider() or provider
+    return _tracer_of(provider)
+
+
+@cache
+def _tracer_of(provider: TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("headrace")
+
+
+@cache
+def _own_provider() -> TracerProvider | None:
+    """Exports over OTLP if the standard variables name an endpoint."""
+    if not _otlp_variable("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        return None
+    if _otlp_variable("PROTOCOL") not in ("", "http/protobuf"):
+        logger.error("no spans are exported: the OTLP protocol must be http/protobuf (usually port 4318)")
+        return None
+    # The SDK is slow to import, and most processes never need it.
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk import trace as sdk
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create({"service.name": "headrace"}).merge(OTELResourceDetector().detect())
+    provider = sdk.TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+
+    # The SDK's own exit hook waits 30 s for a dead collector. The thread is started now, since
+    # none can be while the interpreter exits.
+    exiting = threading.Event()
+    closer = threading.Thread(target=lambda: exiting.wait() and provider.shutdown(), daemon=True)
+    closer.start()
+    atexit.register(closer.join, _EXIT_SECONDS)
+    atexit.register(exiting.set)
+    return provider
+
+
+def _otlp_variable(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
+        f"OTEL_EXPORTER_OTLP_{name}", ""
+    )
