@@ -1,0 +1,10 @@
+"""The agent SDK: act on the newest policy, and publish what happened."""
+
+from headrace_agents.agent import Agent
+from headrace_agents.checks import InputError
+from headrace_agents.episode import Episode
+from headrace_agents.sender import Delivery, DeliveryError
+from headrace_infra.kafka import UnavailableError
+from headrace_schemas.errors import HeadraceError
+
+__all__ = ["Agent", "Delivery", "DeliveryError", "Episode", "HeadraceError", "InputError", "UnavailableError"]

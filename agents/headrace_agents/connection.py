@@ -1,0 +1,117 @@
+"""The threads and Kafka clients behind an agent, and what becomes of them in a fork and at exit."""
+
+import atexit
+import ctypes
+import hashlib
+import os
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from headrace_agents.follower import Follower
+from headrace_agents.sender import Delivery, Sender
+from headrace_agents.serving import PolicyCache, Serving
+from headrace_agents.spool import Spool
+from headrace_infra.folders import private_dir
+from headrace_infra.kafka import Cluster
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.topics import Topics
+from headrace_schemas.transitions import TransitionCodec
+
+CLOSE_SECONDS = 10.0
+
+
+class Options(NamedTuple):
+    cluster: Cluster
+    topics: Topics
+    agent_id: str | None
+    state_dir: Path
+    spool_bytes: int
+    seed: int | None
+
+
+class Parts(NamedTuple):
+    """What belongs to one process."""
+
+    follower: Follower
+    sender: Sender
+    exploration: Random
+
+
+class Connection:
+    """Use `connection.parts or connection.revive()`: a fork leaves `parts` empty in the child."""
+
+    def __init__(self, options: Options, timeout_seconds: float) -> None:
+        self._options = options
+        self._lock = threading.Lock()
+        self._inherited: Serving | None = None
+        self.parts: Parts | None = self._start(timeout_seconds, options.seed)
+        _open.add(self)
+
+    def revive(self) -> Parts:
+        with self._lock:
+            if self.parts is None:
+                if self not in _open:
+                    raise HeadraceError("the agent is closed")
+                # Not the parent's seed: every worker would explore alike.
+                self.parts = self._start(0, seed=None)
+            return self.parts
+
+    def close(self, timeout_seconds: float) -> Delivery:
+        _open.discard(self)
+        if self.parts is None:
+            return Delivery(0, 0, 0)
+        delivery = self.parts.sender.close(timeout_seconds)
+        self.parts.follower.close()
+        return delivery
+
+    def abandon(self) -> None:
+        """In a forked child. The parent sends its own steps, and the child's first call starts new parts."""
+        self._lock = threading.Lock()
+        if self.parts:
+            # librdkafka's destructor would wait for threads that the fork did not copy.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.parts))
+            self.parts.sender.spool.release()
+            self._inherited, self.parts = self.parts.follower.serving, None
+
+    def _start(self, timeout_seconds: float, seed: int | None) -> Parts:
+        cluster, topics, agent_id, state_dir, spool_bytes, _ = self._options
+        # One machine may serve loops of the same name in staging and in production.
+        folder = (
+            state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
+        )
+        with ExitStack() as undo:
+            try:
+                spool = Spool(private_dir(folder) / "spool", spool_bytes)
+            except OSError as error:
+                raise HeadraceError(
+                    f"cannot keep a spool in {folder}: {error}. Set state_dir or HEADRACE_STATE_DIR."
+                ) from error
+            undo.callback(spool.close)
+            follower = Follower(cluster, topics, PolicyCache(folder / "policy"), self._inherited)
+            undo.callback(follower.close)
+            follower.await_policy(timeout_seconds)
+            codec = TransitionCodec(follower.serving.policy.spaces)
+            name = agent_id or f"{os.uname().nodename}-{os.getpid()}"
+            sender = Sender(cluster, topics.transitions, codec, name, spool)
+            undo.pop_all()
+        return Parts(follower, sender, Random(seed))
+
+
+_open: set[Connection] = set()
+
+
+def _after_fork() -> None:
+    for connection in _open:
+        connection.abandon()
+
+
+def _at_exit() -> None:
+    for connection in list(_open):
+        connection.close(CLOSE_SECONDS)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

@@ -1,0 +1,42 @@
+"""Holds a simulator to the learner's pace. Left alone it would spend its steps before any were learned from."""
+
+from contextlib import suppress
+
+from headrace_agents.agent import Agent
+from headrace_agents.sender import DeliveryError
+from headrace_infra.kafka import Cluster, UnavailableError
+from headrace_infra.reading import Tail
+from headrace_schemas.records import Status
+from headrace_schemas.topics import Topics
+
+_WAIT_SECONDS = 0.2
+
+
+class Pacer:
+    def __init__(self, cluster: Cluster, topics: Topics, agent: Agent) -> None:
+        self._agent = agent
+        self._statuses = Tail(cluster, topics.status, Status)
+        self._status: Status | None = None
+
+    def close(self) -> None:
+        self._statuses.close()
+
+    def allowance(self) -> int:
+        """How many steps to take now. Waits a moment for news if the answer is none."""
+        with suppress(DeliveryError, UnavailableError):
+            self._agent.flush(_WAIT_SECONDS)
+            for wait_seconds in (0, _WAIT_SECONDS):
+                if arrivals := self._statuses.poll(wait_seconds):
+                    self._status = arrivals[-1].record
+                if steps := self._granted():
+                    return steps
+        return 0
+
+    def _granted(self) -> int:
+        if self._status is None or self._status.state == "stopped":
+            return 0
+        # A status from before this agent's last message was stored would grant the same steps again.
+        ingested = {entry.partition: entry.offset for entry in self._status.offsets}
+        if any(ingested.get(partition, 0) < offset for partition, offset in self._agent.offsets.items()):
+            return 0
+        return max(0, self._status.wanted - self._status.stored)

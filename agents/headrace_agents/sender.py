@@ -1,0 +1,177 @@
+"""Collects steps from any thread, and seals them into messages on a thread of its own."""
+
+import logging
+import os
+import threading
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace_agents.courier import MEMORY_BYTES, STALL_SECONDS, Courier
+from headrace_agents.spool import Sealed, Spool, message_name, steps_in
+from headrace_infra import telemetry
+from headrace_infra.kafka import Cluster
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import now_micros
+from headrace_schemas.transitions import TransitionCodec
+
+logger = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 0.02
+_ADOPT_SECONDS = 5.0
+
+
+class DeliveryError(HeadraceError):
+    """Some steps have not reached Kafka."""
+
+
+class Delivery(NamedTuple):
+    """What has become of an agent's steps, including those it found in the spool."""
+
+    acknowledged: int
+    waiting: int
+    """After `close`, these are in the spool, and the next agent to use it sends them."""
+    lost: int
+
+
+class Sender:
+    def __init__(
+        self, cluster: Cluster, topic: str, codec: TransitionCodec, agent: str, spool: Spool
+    ) -> None:
+        self._topic, self._codec, self._agent = topic, codec, agent
+        self.spool = spool
+        self.courier = Courier(cluster, topic, spool, self._settle)
+        self._producer_id = os.urandom(16)
+        self._sequence = 0
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._rows = bytearray()
+        self._closed = False
+        # Steps are numbered in the order they were added, and a flush waits for a prefix of them.
+        self._taken = self._numbered = 0
+        self._adopted = self._acknowledged = self._lost = self._reported_lost = 0
+        self._unsettled: OrderedDict[str, int] = OrderedDict()
+        self._hurry, self._stop = threading.Event(), threading.Event()
+        self._adopt()
+        self._thread = threading.Thread(target=self._run, name="headrace-sender", daemon=True)
+        self._thread.start()
+
+    def add(self, rows: bytes) -> None:
+        with self._lock:
+            # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
+            while len(self._rows) > MEMORY_BYTES and not self._closed:
+                self._hurry.set()
+                self._changed.wait()
+            if self._closed:
+                raise HeadraceError("the agent is closed")
+            self._rows += rows
+
+    @property
+    def delivery(self) -> Delivery:
+        with self._lock:
+            waiting = self._total() + self._adopted - self._acknowledged - self._lost
+            return Delivery(self._acknowledged, waiting, self._lost)
+
+    def flush(self, timeout_seconds: float) -> None:
+        if not self._drain(timeout_seconds):
+            raise DeliveryError(
+                f"{self.delivery.waiting} steps are not acknowledged after {timeout_seconds:g} s: "
+                f"{self.courier.problem}. They are kept, and sent when Kafka takes them."
+            )
+        with self._lock:
+            lost, self._reported_lost = self._lost - self._reported_lost, self._lost
+        if lost:
+            raise DeliveryError(f"{lost} steps were lost since the last flush; the log says why")
+
+    def close(self, timeout_seconds: float) -> Delivery:
+        with self._lock:
+            if was_open := not self._closed:
+                self._closed = True
+        if was_open:
+            self._drain(timeout_seconds)
+            self._stop.set()
+            self._hurry.set()
+        self._thread.join()
+        if was_open and self.delivery.waiting:
+            logger.warning(
+                "%s: %d steps stay in %s, and the next agent to start here sends them",
+                self.courier.problem,
+                self.delivery.waiting,
+                self.spool.folder,
+            )
+        return self.delivery
+
+    def _total(self) -> int:
+        return self._taken + len(self._rows) // self._codec.dtype.itemsize
+
+    def _drain(self, timeout_seconds: float) -> bool:
+        with self._lock:
+            target = self._total()
+            self._hurry.set()
+            return self._changed.wait_for(
+                lambda: next(iter(self._unsettled.values()), self._numbered) >= target,
+                0 if self._stop.is_set() else timeout_seconds,
+            )
+
+    def _run(self) -> None:
+        sealed_at = adopted_at = time.monotonic()
+        while not self._stop.is_set():
+            stalled = self.courier.stalled
+            if stalled or not self.courier.busy:
+                self._hurry.wait(_LINGER_SECONDS)
+            # In an outage each message becomes a file, so there are fewer and larger ones.
+            linger = STALL_SECONDS if stalled else _LINGER_SECONDS
+            if self._hurry.is_set() or time.monotonic() - sealed_at >= linger:
+                self._hurry.clear()
+                sealed_at = time.monotonic()
+                self._seal()
+                if sealed_at - adopted_at >= _ADOPT_SECONDS and not self.courier.busy:
+                    adopted_at = sealed_at
+                    self._adopt()
+            self.courier.step(0 if stalled else _LINGER_SECONDS / 4)
+        self._seal()
+        self.courier.close()
+
+    def _seal(self) -> None:
+        with self._lock:
+            if not self._rows:
+                return
+            steps, self._rows = np.frombuffer(self._rows, self._codec.dtype), bytearray()
+            self._taken += len(steps)
+            self._changed.notify_all()
+        attributes = {"headrace.agent": self._agent, "headrace.steps": len(steps)}
+        with telemetry.kafka_span("send", "send", self._topic, attributes):
+            headers = telemetry.current_headers()
+            for value, count in self._codec.encode(steps, self._producer_id, self._sequence, self._agent):
+                name = message_name(now_micros(), self._producer_id, self._sequence, count)
+                self._sequence += 1
+                with self._lock:
+                    self._unsettled[name] = self._numbered
+                    self._numbered += count
+                # One key for the whole process keeps each of its episodes on one partition, in order.
+                self.courier.accept(name, Sealed(self._producer_id, value, headers))
+
+    def _adopt(self) -> None:
+        names = self.spool.adopt()
+        with self._lock:
+            # They count as older than any of this agent's steps, so a flush waits for them too.
+            for name in reversed(names):
+                self._unsettled[name] = -1
+                self._unsettled.move_to_end(name, last=False)
+            steps = sum(map(steps_in, names))
+            self._adopted += steps
+        for name in names:
+            self.courier.accept(name)
+        if names:
+            logger.info("sending %d steps that an earlier agent left in the spool", steps)
+
+    def _settle(self, name: str, delivered: bool) -> None:
+        with self._lock:
+            del self._unsettled[name]
+            if delivered:
+                self._acknowledged += steps_in(name)
+            else:
+                self._lost += steps_in(name)
+            self._changed.notify_all()
