@@ -44,15 +44,11 @@ class Agent:
         seed: int | None = None,
     ) -> None:
         if not isinstance(bootstrap_servers, str) or not bootstrap_servers:
-            raise checks.refuse(
-                "bootstrap_servers", "text such as 'host1:9092,host2:9092'", bootstrap_servers
-            )
+            raise checks.refuse("bootstrap_servers", "text such as 'host1:9092,host2:9092'", bootstrap_servers)
         if agent_id is not None and not (
             isinstance(agent_id, str) and agent_id.isprintable() and len(agent_id) <= _MAX_AGENT_ID_CHARACTERS
         ):
-            raise checks.refuse(
-                "agent_id", f"up to {_MAX_AGENT_ID_CHARACTERS} printable characters", agent_id
-            )
+            raise checks.refuse("agent_id", f"up to {_MAX_AGENT_ID_CHARACTERS} printable characters", agent_id)
         if not isinstance(spool_bytes, int | float) or not spool_bytes >= 0:
             raise checks.refuse("spool_bytes", "a number that is 0 or more", spool_bytes)
         folder = Path(state_dir or folders.state_dir()).absolute()

@@ -117,7 +117,7 @@ def flag(field: str, value: Any) -> bool:
 
 def _number(value: Any) -> float:
     """NaN for anything but one number, which then fails the caller's range check."""
-    if isinstance(value, str | bytes) or getattr(value, "ndim", 0):
+    if isinstance(value, str | bytes) or getattr(value, "ndim", 0) > 0:
         return math.nan
     try:
         return float(value)

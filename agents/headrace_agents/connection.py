@@ -79,9 +79,7 @@ class Connection:
     def _start(self, timeout_seconds: float, seed: int | None) -> Parts:
         cluster, topics, agent_id, state_dir, spool_bytes, _ = self._options
         # One machine may serve loops of the same name in staging and in production.
-        folder = (
-            state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
-        )
+        folder = state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
         with ExitStack() as undo:
             try:
                 spool = Spool(private_dir(folder) / "spool", spool_bytes)

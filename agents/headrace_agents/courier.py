@@ -25,9 +25,7 @@ _REPORT_SECONDS = 10.0
 class Courier:
     """Used by one thread. A message is queued, then in flight, until `settle(name, delivered)` is called."""
 
-    def __init__(
-        self, cluster: Cluster, topic: str, spool: Spool, settle: Callable[[str, bool], None]
-    ) -> None:
+    def __init__(self, cluster: Cluster, topic: str, spool: Spool, settle: Callable[[str, bool], None]) -> None:
         self._cluster, self._topic, self._spool, self._settle = cluster, topic, spool, settle
         self._producer = self._connect()
         self._queue: deque[str] = deque()
@@ -159,9 +157,7 @@ class Courier:
             self._forget(name)
 
     def _drop_newest(self, memory_bytes: int, cause: OSError) -> None:
-        while (
-            self._memory_bytes > memory_bytes and (name := next(reversed(self._memory))) not in self._flying
-        ):
+        while self._memory_bytes > memory_bytes and (name := next(reversed(self._memory))) not in self._flying:
             if self._queue and self._queue[-1] == name:
                 self._queue.pop()
             elif name in self._queue:

@@ -27,9 +27,7 @@ def _rank(arrival: Arrival[Rollout]) -> tuple[int, int]:
 class Follower:
     serving: Serving
 
-    def __init__(
-        self, cluster: Cluster, topics: Topics, cache: PolicyCache, serving: Serving | None = None
-    ) -> None:
+    def __init__(self, cluster: Cluster, topics: Topics, cache: PolicyCache, serving: Serving | None = None) -> None:
         self._topics, self._cache = topics, cache
         self._rollouts = Tail(cluster, topics.rollout, Rollout)
         self._versions = PartitionReader(cluster, topics.policies)
@@ -54,9 +52,7 @@ class Follower:
                     logger.warning("starting on cached version %d: %s", cached.policy.version, self._problem)
                     self._swap(cached)
         if not self._ready.wait(timeout_seconds - patience):
-            raise UnavailableError(
-                f"no policy for {self._topics.name!r} after {timeout_seconds:g} s: {self._problem}"
-            )
+            raise UnavailableError(f"no policy for {self._topics.name!r} after {timeout_seconds:g} s: {self._problem}")
 
     def close(self) -> None:
         self._stop.set()

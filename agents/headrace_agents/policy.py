@@ -13,7 +13,7 @@ from headrace_schemas.errors import MalformedError
 # onnxruntime reports to its makers by default, and reads this switch only as it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime  # noqa: E402
+import onnxruntime
 
 
 def open_session(onnx: bytes) -> Any:
@@ -40,14 +40,8 @@ class Policy:
             trial = self.greedy(bytes(2 * 4 * spaces.observation_size))
         except Exception as error:  # The errors of onnxruntime and protobuf share no narrower base.
             raise MalformedError(f"version {self.version} is refused: {error}") from error
-        if (
-            trial.shape != (2,)
-            or trial.dtype != np.int64
-            or not 0 <= min(trial) <= max(trial) < spaces.action.n
-        ):
-            raise MalformedError(
-                f"version {self.version} gives {trial!r} for two observations, not two actions"
-            )
+        if trial.shape != (2,) or trial.dtype != np.int64 or not 0 <= min(trial) <= max(trial) < spaces.action.n:
+            raise MalformedError(f"version {self.version} gives {trial!r} for two observations, not two actions")
 
     def greedy(self, observations: bytes) -> NDArray[np.int64]:
         """The best action for each of some float32 observations, laid end to end."""

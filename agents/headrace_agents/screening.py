@@ -24,9 +24,7 @@ def screen(model: bytes) -> None:
         if isinstance(part, onnx.TensorProto) and (part.external_data or part.data_location):
             raise MalformedError(f"tensor {part.name!r} reads an outside file")
         # The standard operators do no I/O, and of them only Loop can run for ever.
-        if isinstance(part, onnx.NodeProto) and (
-            part.domain not in ("", "ai.onnx") or part.op_type == "Loop"
-        ):
+        if isinstance(part, onnx.NodeProto) and (part.domain not in ("", "ai.onnx") or part.op_type == "Loop"):
             raise MalformedError(f"operator {part.domain or 'ai.onnx'}.{part.op_type} is not allowed")
 
 

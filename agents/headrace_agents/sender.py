@@ -37,9 +37,7 @@ class Delivery(NamedTuple):
 
 
 class Sender:
-    def __init__(
-        self, cluster: Cluster, topic: str, codec: TransitionCodec, agent: str, spool: Spool
-    ) -> None:
+    def __init__(self, cluster: Cluster, topic: str, codec: TransitionCodec, agent: str, spool: Spool) -> None:
         self._topic, self._codec, self._agent = topic, codec, agent
         self.spool = spool
         self.courier = Courier(cluster, topic, spool, self._settle)

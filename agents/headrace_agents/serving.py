@@ -46,9 +46,7 @@ class PolicyCache:
     def load(self) -> Serving | None:
         try:
             cached = _FORMAT.decode(self._path.read_bytes(), self._path)
-            self._saved = Serving(
-                Policy(Model(cached.manifest, cached.onnx)), cached.rollout, cached.exploration
-            )
+            self._saved = Serving(Policy(Model(cached.manifest, cached.onnx)), cached.rollout, cached.exploration)
         except FileNotFoundError:
             return None
         except (HeadraceError, OSError) as error:

@@ -3,16 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from headrace_schemas.errors import HeadraceError
 
 TIMEOUT_SECONDS = 10.0
+_NO_SUCH_TOPIC = (KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
 
 
 class UnavailableError(HeadraceError):
     """Kafka did not answer in time, or does not hold what was asked for yet. Trying again may work."""
+
+
+def _code(error: BaseException) -> int | None:
+    return error.args[0].code() if isinstance(error, KafkaException) else None
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,27 @@ class Cluster:
 
     def admin(self, overrides: dict[str, Any] | None = None) -> AdminClient:
         return AdminClient(self._common() | (overrides or {}))
+
+    def bounds(
+        self, consumer: Consumer, topic: str, partition: int, timeout_seconds: float = TIMEOUT_SECONDS
+    ) -> tuple[int, int]:
+        """A partition's first offset, and the one after its last."""
+        # Just after a topic is made or a broker starts, the partition's leader does not know its role yet.
+        patiently = Retrying(
+            retry=retry_if_exception(lambda error: _code(error) not in (None, *_NO_SUCH_TOPIC)),
+            stop=stop_after_delay(timeout_seconds),
+            wait=wait_fixed(0.02),
+            reraise=True,
+        )
+        try:
+            return patiently(consumer.get_watermark_offsets, TopicPartition(topic, partition), timeout_seconds)
+        except KafkaException as error:
+            if _code(error) in _NO_SUCH_TOPIC:
+                raise UnavailableError(
+                    f"Kafka at {self.bootstrap_servers} has no topic {topic}. "
+                    "Check the name, or start the learner with `headrace learn`."
+                ) from error
+            raise self.unreachable(error) from error
 
     def unreachable(self, error: KafkaException) -> UnavailableError:
         return UnavailableError(

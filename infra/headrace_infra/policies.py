@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from headrace_infra.kafka import TIMEOUT_SECONDS, UnavailableError
-from headrace_infra.reading import PartitionReader, decode_or_skip, offset_of
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.reading import PartitionReader, decode_or_skip, newest_record, offset_of
 from headrace_schemas.errors import HeadraceError, MalformedError
-from headrace_schemas.records import Manifest, PolicyVersion, VersionRef
+from headrace_schemas.records import Manifest, PolicyVersion, Rollout, VersionRef
+from headrace_schemas.topics import Topics
 
 PART_BYTES = 800_000
 MAX_MODEL_BYTES = 1_000_000_000
@@ -55,6 +56,16 @@ def _parts(reader: PartitionReader, ref: VersionRef) -> list[PolicyVersion]:
         if len(parts) >= parts[0].parts:
             break
     return parts
+
+
+def read_version(cluster: Cluster, topics: Topics, version: int | None = None) -> Model:
+    """By default, the live one."""
+    with PartitionReader(cluster, topics.policies) as reader:
+        if version is not None:
+            return fetch(reader, locate(reader, version))
+        if rollout := newest_record(cluster, topics.rollout, Rollout):
+            return fetch(reader, rollout.live)
+    raise HeadraceError(f"no version of {topics.name!r} has been published yet")
 
 
 def locate(reader: PartitionReader, version: int) -> VersionRef:

@@ -5,12 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Child:
@@ -20,9 +19,7 @@ class Child:
     On Linux it also gets SIGTERM when the thread that started it dies, even by SIGKILL.
     """
 
-    def __init__(
-        self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.log = log
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
         with log.open("ab") as output:
@@ -56,16 +53,36 @@ class Child:
 def stop_on_signals() -> Iterator[threading.Event]:
     """Within the block, a signal sets the event instead of interrupting whatever is running."""
     stop = threading.Event()
-    # Under nohup SIGHUP is ignored, and must stay so.
-    wanted = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-
-    def request_stop(*_: object) -> None:
-        # A handler runs between two bytecodes of the main thread, which may hold the event's lock.
-        threading.Thread(target=stop.set).start()
-
-    before = {number: signal.signal(number, request_stop) for number in wanted}
-    try:
+    # A handler runs between two bytecodes of the main thread, which may hold the event's lock just then.
+    with _handling(lambda: threading.Thread(target=stop.set).start()):
         yield stop
+
+
+@contextmanager
+def interrupt_on_signals() -> Iterator[Callable[[], None]]:
+    """Within the block, the first signal raises `KeyboardInterrupt`, and later ones leave the clean-up alone.
+
+    Gives a function that ignores signals from then on, for a clean-up that no signal started.
+    """
+    armed = [True]
+
+    def interrupt() -> None:
+        if armed:
+            armed.clear()
+            raise KeyboardInterrupt
+
+    with _handling(interrupt):
+        yield armed.clear
+
+
+@contextmanager
+def _handling(handler: Callable[[], None]) -> Iterator[None]:
+    # Under nohup SIGHUP is ignored, and must stay so.
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    numbers = [signal.SIGINT, signal.SIGTERM, *hangup]
+    before = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous in before.items():
+            signal.signal(number, previous)

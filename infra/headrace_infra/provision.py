@@ -1,15 +1,18 @@
 """Creates a loop's topics, and describes them."""
 
-import time
-from typing import NamedTuple
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.topics import Topics
+from headrace_schemas.transitions import MAX_MESSAGE_BYTES
 
 _DAY_MS = 86_400_000
 
@@ -35,6 +38,7 @@ def create_topics(cluster: Cluster, topics: Topics, partitions: int, retention_d
     }
     # The broker's clock stamps records, so an agent with a wrong one cannot get its steps expired early.
     always = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
+    always["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     admin = cluster.admin()
     try:
         metadata = admin.list_topics(timeout=TIMEOUT_SECONDS)
@@ -53,13 +57,17 @@ def create_topics(cluster: Cluster, topics: Topics, partitions: int, retention_d
         except KafkaException as error:
             if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise HeadraceError(f"cannot create topic {name}: {error.args[0].str()}") from error
-    return {name: _await_leaders(admin, name) for name in wanted}[topics.transitions]
+    return {name: describe_topic(admin, name) for name in wanted}[topics.transitions]
 
 
-def describe_topic(admin: AdminClient, topic: str) -> TopicFacts:
-    futures = admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_SECONDS)
+def ask_about(admin: AdminClient, topic: str) -> Future[Any]:
+    """Does not wait. `facts_from` reads the answer."""
+    return admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_SECONDS)[topic]
+
+
+def facts_from(answer: Future[Any], topic: str) -> TopicFacts:
     try:
-        description = futures[topic].result()
+        description = answer.result()
     except KafkaException as error:
         raise UnavailableError(f"cannot describe topic {topic}: {error.args[0].str()}") from error
     if any(partition.leader is None for partition in description.partitions):
@@ -67,13 +75,22 @@ def describe_topic(admin: AdminClient, topic: str) -> TopicFacts:
     return TopicFacts(str(description.topic_id), len(description.partitions))
 
 
-def _await_leaders(admin: AdminClient, topic: str) -> TopicFacts:
-    """Brokers learn of a new topic a moment after the controller has confirmed it."""
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while True:
+def partition_bounds(cluster: Cluster, topic: str) -> dict[int, tuple[int, int]]:
+    """For each partition, its first offset and the one after its last."""
+    with closing(cluster.consumer()) as consumer:
         try:
-            return describe_topic(admin, topic)
-        except UnavailableError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+            partitions = consumer.list_topics(topic, timeout=TIMEOUT_SECONDS).topics[topic].partitions
+        except KafkaException as error:
+            raise cluster.unreachable(error) from error
+        return {number: cluster.bounds(consumer, topic, number) for number in partitions or [0]}
+
+
+@retry(
+    retry=retry_if_exception_type(UnavailableError),
+    stop=stop_after_delay(TIMEOUT_SECONDS),
+    wait=wait_fixed(0.02),
+    reraise=True,
+)
+def describe_topic(admin: AdminClient, topic: str) -> TopicFacts:
+    """Patient, since brokers learn of a new topic a moment after the controller has confirmed it."""
+    return facts_from(ask_about(admin, topic), topic)

@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import Generator
-from types import TracebackType
 from typing import Generic, NamedTuple, Self
 
-from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message, TopicPartition
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_schemas.errors import HeadraceError, MalformedError
@@ -42,6 +41,7 @@ class PartitionReader:
     ) -> None:
         self._cluster, self._topic, self._partition = cluster, topic, partition
         self._timeout_seconds = timeout_seconds
+        self._reading: object = None
         # A seek waits out the fetch in flight, so fetches must return at once.
         self._consumer = cluster.consumer(
             {"enable.partition.eof": True, "fetch.wait.max.ms": 2, "queued.max.messages.kbytes": 4096}
@@ -50,29 +50,20 @@ class PartitionReader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
+        self._reading = None
         self._consumer.close()
 
     def bounds(self) -> tuple[int, int]:
         """The first offset, and the one after the last."""
-        try:
-            partition = TopicPartition(self._topic, self._partition)
-            return self._consumer.get_watermark_offsets(partition, timeout=self._timeout_seconds)
-        except KafkaException as error:
-            if error.args[0].code() in (KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART):
-                raise UnavailableError(
-                    f"Kafka at {self._cluster.bootstrap_servers} has no topic {self._topic}. "
-                    "Check the name, or start the learner with `headrace learn`."
-                ) from error
-            raise self._cluster.unreachable(error) from error
+        return self._cluster.bounds(self._consumer, self._topic, self._partition, self._timeout_seconds)
 
     def read(self, start: int = OFFSET_BEGINNING, end: int | None = None) -> Generator[Message, None, None]:
         """Messages from `start` to before `end`, or to the end of what is committed."""
+        self._reading = token = object()
         self._consumer.assign([TopicPartition(self._topic, self._partition, start)])
         try:
             while (message := self._next(start)) is not None and (end is None or offset_of(message) < end):
@@ -80,7 +71,9 @@ class PartitionReader:
                 if offset_of(message) + 1 == end:
                     return
         finally:
-            self._consumer.unassign()
+            # A reader that was left unfinished can be collected after `close`, or after a later `read`.
+            if self._reading is token:
+                self._consumer.unassign()
 
     def _next(self, start: int) -> Message | None:
         deadline = time.monotonic() + self._timeout_seconds

@@ -57,9 +57,7 @@ def current_headers() -> dict[str, Any]:
 
 def context_of(message: Message) -> SpanContext:
     headers = dict(message.headers() or ())
-    carrier = {
-        key: value.decode("ascii", "replace") for key, value in headers.items() if type(value) is bytes
-    }
+    carrier = {key: value.decode("ascii", "replace") for key, value in headers.items() if type(value) is bytes}
     return trace.get_current_span(_PROPAGATOR.extract(carrier)).get_span_context()
 
 
@@ -97,7 +95,12 @@ def _own_provider() -> TracerProvider | None:
     # The SDK's own exit hook waits 30 s for a dead collector. The thread is started now, since
     # none can be while the interpreter exits.
     exiting = threading.Event()
-    closer = threading.Thread(target=lambda: exiting.wait() and provider.shutdown(), daemon=True)
+
+    def shut_down() -> None:
+        exiting.wait()
+        provider.shutdown()
+
+    closer = threading.Thread(target=shut_down, daemon=True)
     closer.start()
     atexit.register(closer.join, _EXIT_SECONDS)
     atexit.register(exiting.set)
@@ -105,6 +108,4 @@ def _own_provider() -> TracerProvider | None:
 
 
 def _otlp_variable(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
-        f"OTEL_EXPORTER_OTLP_{name}", ""
-    )
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")

@@ -107,11 +107,13 @@ class PartitionOffset(Struct, frozen=True):
 class Status(Struct, frozen=True):
     state: Literal["training", "waiting", "stopped"]
     reason: str
+    alerts: tuple[str, ...]
     branch: int
     device: str
     stored: int
     rejected: int
     duplicates: int
+    missed: int
     episodes: int
     updates: int
     wanted: int
@@ -122,6 +124,11 @@ class Status(Struct, frozen=True):
     offsets: tuple[PartitionOffset, ...]
     live_version: int
     latest_version: int
+    checkpoint_at: int | None
+    repair_from: int | None
+    rss_bytes: int
+    cpu_percent: float
+    gpu_bytes: int | None
     created_at: int
 
 

@@ -14,7 +14,8 @@ from headrace_schemas.framing import frame, unframe
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import ARMS, SCALARS, Steps, pack_scalars, step_dtype
 
-# Leaves room for framing under Kafka's default limit of 1 MB.
+# Kafka's default limit, and a batch size that leaves room for framing under it.
+MAX_MESSAGE_BYTES = 1_048_588
 BATCH_BYTES = 900_000
 
 _COLUMNS = [name for name in SCALARS if name not in ("action", "applied")]
@@ -42,11 +43,9 @@ class TransitionCodec:
         self._spaces = spaces
         self._steps_per_batch = max(1, BATCH_BYTES // self.dtype.itemsize)
         self._observation = {"key": None, "dtype": "float32", "shape": list(spaces.observation_shape)}
-        self._action = {"key": None, "dtype": "int32", "shape": []}
+        self._action: dict[str, Any] = {"key": None, "dtype": "int32", "shape": []}
 
-    def encode(
-        self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str
-    ) -> Iterator[tuple[bytes, int]]:
+    def encode(self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str) -> Iterator[tuple[bytes, int]]:
         """Yield as many `TransitionBatch` messages as the steps need, each with its step count."""
         # Columns are gathered once for all messages: each large numpy copy gives up the GIL,
         # and a busy application thread takes milliseconds to hand it back.
@@ -73,9 +72,11 @@ class TransitionCodec:
 
     def decode(self, message: bytes | None) -> Received:
         """Read either record. Raises `MalformedError` if the message as a whole cannot be used."""
+        if message and len(message) > MAX_MESSAGE_BYTES:
+            raise MalformedError(f"message: expected at most {MAX_MESSAGE_BYTES} bytes, got {len(message)}")
         name, record = unframe(message, "TransitionBatch", "Transition")
-        if record["sequence"] < 0:
-            raise MalformedError(f"sequence: expected 0 or more, got {record['sequence']}")
+        if not 0 <= record["sequence"] < 2**62:
+            raise MalformedError(f"sequence: expected 0 to 2**62, got {record['sequence']}")
         if record["mask"] is not None or record["next_mask"] is not None:
             raise MalformedError("mask: expected null, since this loop has no action masks")
         rows = self._batch_rows(record) if name == "TransitionBatch" else self._single_row(record)
