@@ -1,0 +1,1 @@
+"""The learner: stores steps, trains in journalled rounds and publishes policy versions."""

@@ -1,0 +1,35 @@
+"""Conditions that need an operator. Each is logged when it starts, and shown in the status while it lasts."""
+
+import logging
+import math
+import time
+
+logger = logging.getLogger(__name__)
+
+_EVENT_SECONDS = 24 * 3600
+
+
+class Alerts:
+    """Safe to use from any thread."""
+
+    def __init__(self) -> None:
+        self._active: dict[str, tuple[str, float]] = {}
+
+    def set(self, key: str, message: str) -> None:
+        """A condition, which lasts until it is cleared."""
+        if self._active.get(key, ("",))[0] != message:
+            logger.error("%s", message)
+        self._active[key] = message, math.inf
+
+    def event(self, key: str, message: str) -> None:
+        """Something that happened once. It stays in view for a day."""
+        logger.error("%s", message)
+        self._active[key] = message, time.monotonic() + _EVENT_SECONDS
+
+    def clear(self, key: str) -> None:
+        if ended := self._active.pop(key, None):
+            logger.info("resolved: %s", ended[0])
+
+    @property
+    def messages(self) -> tuple[str, ...]:
+        return tuple(message for message, until in list(self._active.values()) if until > time.monotonic())

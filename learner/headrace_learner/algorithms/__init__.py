@@ -1,0 +1,1 @@
+"""The maths: networks, losses and optimiser, with no I/O."""

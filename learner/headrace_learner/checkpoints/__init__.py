@@ -1,0 +1,1 @@
+"""Checkpoints: written to several places, thinned out with age, and resumed from."""

@@ -1,0 +1,111 @@
+"""Decides when weights become a version, and when agents get a new exploration level."""
+
+import hashlib
+import math
+import time
+
+from opentelemetry.trace import INVALID_SPAN_CONTEXT
+
+from headrace_infra import policies
+from headrace_infra.kafka import Cluster
+from headrace_infra.policies import Model
+from headrace_infra.reading import PartitionReader
+from headrace_learner.release.onnx_export import OnnxExporter
+from headrace_learner.release.publisher import Publisher, Release
+from headrace_learner.settings import Settings
+from headrace_learner.training.trainer import Trainer
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import Manifest, PolicyVersion, Position, VersionRef, now_micros
+from headrace_schemas.spaces import Spaces
+
+
+def latest_version(cluster: Cluster, settings: Settings, spaces: Spaces) -> tuple[Manifest, VersionRef] | None:
+    with PartitionReader(cluster, settings.topics.policies) as reader:
+        if not (found := reader.newest(PolicyVersion)):
+            return None
+        manifest = found[0].manifest
+        if manifest.spaces != spaces:
+            raise HeadraceError(
+                f"spaces: {settings.name!r} has policies for {manifest.spaces}, but the settings give {spaces}. "
+                "A new problem needs a new name."
+            )
+        return manifest, policies.locate(reader, manifest.version)
+
+
+class Releases:
+    def __init__(
+        self,
+        settings: Settings,
+        trainer: Trainer,
+        exporter: OnnxExporter,
+        publisher: Publisher,
+        latest: tuple[Manifest, VersionRef] | None,
+        past_version: int,
+    ) -> None:
+        """`past_version` is the highest known from elsewhere, in case Kafka has lost its topics."""
+        self._settings, self._trainer, self._exporter, self._publisher = (
+            settings,
+            trainer,
+            exporter,
+            publisher,
+        )
+        self.latest, self._found = latest or (None, VersionRef(0, 0))
+        rollout = publisher.rollout
+        known = [
+            past_version,
+            self.latest.version if self.latest else 0,
+            rollout.live.version if rollout else 0,
+        ]
+        self.version = max(known)
+        self._number, self._steps = (rollout.number, rollout.steps) if rollout else (0, 0)
+        self._level: float | None = None
+        self._released_at = -math.inf
+        self._recipe = settings.recipe.model_dump_json()
+        self.link = INVALID_SPAN_CONTEXT
+
+    @property
+    def behind(self) -> int:
+        """Updates until the weights have had as many as the latest version's.
+
+        After a crash or a lost disk they are older than what agents have, and must not replace it.
+        """
+        return max(0, self.latest.updates - self._trainer.updates) if self.latest else 0
+
+    def exploration(self, stored: int) -> float:
+        """A store that is being filled again must not take agents back to random actions."""
+        return self._settings.exploration.level(max(stored, self._steps))
+
+    def step(self, position: Position, stored: int, now: bool = False, rolled_back: bool = False) -> None:
+        """Release what has changed, once the interval has passed. `rolled_back` weights go out though older."""
+        waited = time.monotonic() - self._released_at
+        if self._publisher.releasing or not (now or waited >= self._settings.rollout.interval_seconds):
+            return
+        level = self.exploration(stored)
+        live: Model | VersionRef
+        if rolled_back or not self.latest or self._trainer.updates > self.latest.updates:
+            live = self._new_version(position)
+        elif level != self._level:
+            committed = self._publisher.rollout
+            live = committed.live if committed and committed.live.version == self.latest.version else self._found
+        else:
+            return
+        self._number, self._steps = self._number + 1, max(stored, self._steps)
+        self._level, self._released_at = level, time.monotonic()
+        self._publisher.release(Release(self._number, live, level, self._steps, self.link))
+
+    def _new_version(self, position: Position) -> Model:
+        onnx, progress = self._exporter.export(), self._trainer.progress
+        self.version += 1
+        self.latest = Manifest(
+            version=self.version,
+            parent=self.latest.version if self.latest else None,
+            position=position,
+            spaces=self._trainer.spaces,
+            sha256=hashlib.sha256(onnx).hexdigest(),
+            steps=progress.steps,
+            episodes=progress.episodes,
+            updates=progress.updates,
+            settings=self._recipe,
+            created_at=now_micros(),
+        )
+        return Model(self.latest, onnx)

@@ -1,0 +1,1 @@
+"""From Kafka to the durable store, and from the store to batches."""

@@ -1,0 +1,68 @@
+"""The store's unit: the good steps of consecutive messages in one partition."""
+
+import struct
+import zlib
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from headrace_schemas.records import OffsetRange
+
+
+class Cursor(Struct, frozen=True, array_like=True):
+    """The place after a store's first `blocks` blocks, which hold `steps` steps."""
+
+    steps: int = 0
+    blocks: int = 0
+    chain: int = 0
+    """A running checksum of the blocks' offsets. It tells apart two stores that ingested in other orders."""
+
+    def after(self, source: OffsetRange, steps: int) -> "Cursor":
+        link = struct.pack("<4q", source.partition, source.start, source.end, steps)
+        return Cursor(self.steps + steps, self.blocks + 1, zlib.crc32(link, self.chain))
+
+
+class Block(Struct, frozen=True, array_like=True):
+    end: Cursor
+    source: OffsetRange
+    rows: memoryview
+
+
+class Bookmark(Struct, frozen=True, array_like=True):
+    """How far a partition has been stored."""
+
+    offset: int
+    timestamp: int
+    """Of the message before `offset`. If Kafka has another one there, its log was cut and rewritten."""
+
+
+class Totals(Struct, frozen=True):
+    head: Cursor = Cursor()
+    episodes: int = 0
+    rejected: int = 0
+    duplicates: int = 0
+    missed: int = 0
+    topic_id: str | None = None
+    bookmarks: dict[int, Bookmark] = field(default_factory=dict)
+
+
+class Entry(NamedTuple):
+    """A block to be, and what it adds to the totals."""
+
+    source: OffsetRange
+    timestamp: int
+    rows: bytes
+    episodes: int = 0
+    rejected: int = 0
+    duplicates: int = 0
+
+
+def merged(blocks: list[Block]) -> tuple[OffsetRange, ...]:
+    """The blocks' offsets, with neighbours joined."""
+    ranges: list[OffsetRange] = []
+    for block in blocks:
+        source = block.source
+        if ranges and (ranges[-1].partition, ranges[-1].end) == (source.partition, source.start):
+            source = OffsetRange(source.partition, ranges.pop().start, source.end)
+        ranges.append(source)
+    return tuple(ranges)

@@ -1,0 +1,225 @@
+"""Moves steps from the transitions topic into the store, and bad ones to the rejected topic."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from opentelemetry.trace import SpanContext
+
+from headrace_infra import telemetry
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.provision import TopicFacts, ask_about, describe_topic, facts_from
+from headrace_infra.reading import offset_of
+from headrace_learner.alerts import Alerts
+from headrace_learner.replay.blocks import Bookmark
+from headrace_learner.replay.intake import Intake
+from headrace_learner.replay.seen import Seen
+from headrace_learner.replay.store import ReplayStore
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import Rejection, encode
+from headrace_schemas.topics import Topics
+
+logger = logging.getLogger(__name__)
+
+_BATCH_BYTES = 2**20
+_BATCH_MESSAGES = 4096
+_CHECK_SECONDS = 2.0
+
+
+class TopicReplacedError(HeadraceError):
+    """The transitions topic is another one than at the start."""
+
+
+class Ingest:
+    def __init__(self, cluster: Cluster, topics: Topics, facts: TopicFacts, store: ReplayStore, alerts: Alerts) -> None:
+        self._cluster, self._topics, self._topic = cluster, topics, topics.transitions
+        self._store, self._alerts = store, alerts
+        self._intake = Intake(store.spaces)
+        if store.totals.topic_id != facts.id:
+            if store.totals.topic_id:
+                alerts.event(
+                    "topic",
+                    f"{self._topic} was deleted and created again, so it is read from its start. Stored steps "
+                    "are kept, but any that the old topic held unread are gone.",
+                )
+            store.amend(topic_id=facts.id, bookmarks={})
+        self._consumer = cluster.consumer(
+            {
+                "group.id": f"{topics.name}.learner",
+                "enable.partition.eof": True,
+                "max.partition.fetch.bytes": 4 * 2**20,
+                "fetch.max.bytes": 16 * 2**20,
+                "queued.max.messages.kbytes": 16 * 1024,
+                "fetch.wait.max.ms": 100,
+            }
+        )
+        self._rejected = cluster.producer({"message.timeout.ms": 0})
+        self._admin = cluster.admin()
+        self._answer = ask_about(self._admin, self._topic)
+        self._check_at = 0.0
+        self._unverified: dict[int, Bookmark] = {}
+        self.positions: dict[int, int] = {}
+        """The next offset of each partition. It can pass the store's, over transaction markers."""
+        self.earliest: dict[int, int] = {}
+        self.spans: deque[SpanContext] = deque(maxlen=telemetry.MAX_LINKS)
+        self._add_partitions(facts.partitions)
+
+    def close(self) -> None:
+        self._rejected.purge()
+        self._consumer.close()
+
+    def step(self, wait_seconds: float) -> bool:
+        """Store one batch of messages. Returns whether more may be ready."""
+        if time.monotonic() >= self._check_at:
+            self._check_at = time.monotonic() + _CHECK_SECONDS
+            self._check_topic()
+        batch: dict[int, list[Message]] = defaultdict(list)
+        size = count = 0
+        event = None
+        while size < _BATCH_BYTES and count < _BATCH_MESSAGES:
+            if (message := self._consumer.poll(0 if count else wait_seconds)) is None:
+                break
+            if message.error():
+                event = message
+                break
+            if not self._unverified or self._verify(message):
+                batch[message.partition() or 0].append(message)
+            size, count = size + len(message), count + 1
+        if batch:
+            self._store_batch(batch)
+        if event is not None:
+            self._handle(event)
+        return message is not None
+
+    def lag(self, ask_broker: bool = False) -> int:
+        """Messages not yet stored: as of the last fetch, unless the broker is asked."""
+        ends = {partition: self._bounds(partition, not ask_broker)[1] for partition in self.positions}
+        return sum(max(0, end - self.positions[partition]) for partition, end in ends.items())
+
+    def _store_batch(self, batch: dict[int, list[Message]]) -> None:
+        messages = [message for group in batch.values() for message in group]
+        links = map(telemetry.context_of, messages[: telemetry.MAX_LINKS])
+        attributes = {"messaging.batch.message_count": len(messages)}
+        with telemetry.kafka_span("ingest", "process", self._topic, attributes, links) as span:
+            seen = Seen(self._store.mark)
+            results = [self._intake.sort(partition, batch[partition], seen) for partition in sorted(batch)]
+            # Rejections go out first: a crash in between repeats one, and never loses one.
+            self._reject([rejection for _, rejections in results for rejection in rejections])
+            self._store.append([entry for entry, _ in results], seen.marks())
+            self.positions |= {entry.source.partition: entry.source.end for entry, _ in results}
+            self.spans.append(span.get_span_context())
+
+    def _reject(self, rejections: list[Rejection]) -> None:
+        if not rejections:
+            return
+        errors: list[KafkaError | None] = []
+        for rejection in rejections:
+            key = f"{rejection.partition}/{rejection.offset}".encode()
+            self._rejected.produce(
+                self._topics.rejected,
+                encode(rejection),
+                key,
+                on_delivery=lambda error, _: errors.append(error),
+            )
+        if self._rejected.flush(TIMEOUT_SECONDS) or any(errors):
+            cause = next((error.str() for error in errors if error), "no answer from Kafka")
+            raise UnavailableError(f"cannot write to {self._topics.rejected}: {cause}")
+        first = rejections[0]
+        logger.warning(
+            "%d rejections written to %s; the first, at partition %d offset %d: %s",
+            *(len(rejections), self._topics.rejected, first.partition, first.offset, first.reason),
+        )
+
+    def _check_topic(self) -> None:
+        if self._answer.done():
+            answer, self._answer = self._answer, ask_about(self._admin, self._topic)
+            try:
+                facts = facts_from(answer, self._topic)
+            except UnavailableError as error:
+                self._alerts.set("kafka", f"{error}. Ingest goes on once Kafka has the topic again.")
+                return
+            self._alerts.clear("kafka")
+            if facts.id != self._store.totals.topic_id:
+                raise TopicReplacedError(f"{self._topic} was deleted and created again")
+            if facts.partitions > len(self.positions):
+                logger.info("%s has grown to %d partitions", self._topic, facts.partitions)
+                self._add_partitions(facts.partitions)
+            self.earliest |= {
+                partition: low for partition in self.positions if (low := self._bounds(partition, True)[0]) >= 0
+            }
+            # Only so that lag tools work: the store's offsets are the ones that count.
+            offsets = [TopicPartition(self._topic, *position) for position in self.positions.items()]
+            with suppress(KafkaException):
+                self._consumer.commit(offsets=offsets, asynchronous=True)
+
+    def _add_partitions(self, count: int) -> None:
+        with suppress(KafkaException):  # It only refreshes the client's view, and `_seek` reports an outage.
+            self._consumer.list_topics(self._topic, timeout=TIMEOUT_SECONDS)
+        for partition in range(len(self.positions), count):
+            self._seek(partition)
+
+    def _seek(self, partition: int) -> None:
+        """Go to the stored offset, or say why that is impossible and go to the oldest that Kafka has."""
+        low, high = self._bounds(partition)
+        self.earliest[partition] = low
+        bookmark = self._store.totals.bookmarks.get(partition, Bookmark(0, 0))
+        if bookmark.offset > high:
+            return self._rewind(partition)
+        if bookmark.offset < low:
+            self._alerts.event(
+                f"missed {partition}",
+                f"offsets {bookmark.offset} to {low - 1} of {self._topic}[{partition}] were deleted before "
+                "they were stored. Ingest goes on after them; raise the topic's retention.ms to prevent this.",
+            )
+            totals = self._store.totals
+            bookmarks = totals.bookmarks | {partition: Bookmark(low, 0)}
+            self._store.amend(missed=totals.missed + low - bookmark.offset, bookmarks=bookmarks)
+        start = max(low, bookmark.offset - 1)
+        self._unverified.pop(partition, None)
+        if start < bookmark.offset:
+            self._unverified[partition] = bookmark
+        assignment = [TopicPartition(self._topic, partition, start)]
+        if partition in self.positions:
+            self._consumer.incremental_unassign(assignment)
+        self._consumer.incremental_assign(assignment)
+        self.positions[partition] = max(low, bookmark.offset)
+        return None
+
+    def _verify(self, message: Message) -> bool:
+        """After a seek, the first message is the last one stored. Returns whether this one is new."""
+        partition = message.partition() or 0
+        if (bookmark := self._unverified.pop(partition, None)) is None:
+            return True
+        if Bookmark(offset_of(message) + 1, message.timestamp()[1]) != bookmark:
+            self._rewind(partition)
+        return False
+
+    def _rewind(self, partition: int) -> None:
+        self._alerts.event(
+            f"cut {partition}",
+            f"Kafka has lost the end of {self._topic}[{partition}], so the partition is read again and steps "
+            "already stored are dropped as duplicates. Replicate the topic to prevent this.",
+        )
+        start = Bookmark(self._bounds(partition)[0], 0)
+        self._store.amend(bookmarks=self._store.totals.bookmarks | {partition: start})
+        self._seek(partition)
+
+    def _handle(self, event: Message) -> None:
+        error, partition = event.error(), event.partition() or 0
+        assert error is not None
+        if error.code() == KafkaError._PARTITION_EOF:
+            self.positions[partition] = max(self.positions[partition], offset_of(event))
+        elif error.code() == KafkaError._AUTO_OFFSET_RESET:
+            # A new topic under the old name looks like a cut log, so that is ruled out first.
+            if describe_topic(self._admin, self._topic).id != self._store.totals.topic_id:
+                raise TopicReplacedError(f"{self._topic} was deleted and created again")
+            self._seek(partition)
+        else:
+            logger.warning("reading %s: %s", self._topic, error.str())
+
+    def _bounds(self, partition: int, cached: bool = False) -> tuple[int, int]:
+        if cached:
+            return self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)
+        return self._cluster.bounds(self._consumer, self._topic, partition)

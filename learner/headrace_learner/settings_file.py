@@ -1,0 +1,137 @@
+"""Reads `headrace.toml` and the environment's overrides, and writes a commented file to start from."""
+
+import difflib
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource
+from pydantic_settings import SettingsError as SourceError
+
+from headrace_learner.settings import Section, Settings, SpacesSettings
+from headrace_schemas.errors import HeadraceError
+
+
+class SettingsError(HeadraceError):
+    """Names each key that is wrong."""
+
+
+class _Sources(Settings, BaseSettings):
+    """The environment wins over the file, whose values are passed as arguments."""
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> Any:
+        given: InitSettingsSource = sources["init_settings"]
+        options: dict[str, Any] = {"env_prefix": "HEADRACE_", "env_nested_delimiter": "__"}
+        return EnvSettingsSource(settings_cls, env_ignore_empty=True, **options), given
+
+
+def load_settings(path: Path) -> Settings:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if private := [key for key in values if key.startswith("_")]:
+            raise SettingsError(f"{path}: {private[0]}: unknown key")
+        settings = _Sources(**values)
+    except FileNotFoundError:
+        raise SettingsError(f"there is no settings file {path}; `headrace init` writes one") from None
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
+    except (OSError, tomllib.TOMLDecodeError, SourceError) as error:
+        raise SettingsError(f"{path}: {error}") from error
+    except ValidationError as error:
+        raise SettingsError("\n".join(f"{path}: {_explain(fault)}" for fault in error.errors())) from None
+    return _anchored(settings, path.absolute().parent)
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    mirrors = tuple(
+        mirror if "://" in mirror else str(folder / Path(mirror).expanduser())
+        for mirror in settings.checkpoints.mirrors
+    )
+    checkpoints = settings.checkpoints.model_copy(update={"mirrors": mirrors})
+    return settings.model_copy(update={"data_dir": folder / settings.data_dir.expanduser(), "checkpoints": checkpoints})
+
+
+def _explain(fault: ErrorDetails) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        # A key in the wrong section is as common as a misspelt one.
+        known = _keys(Settings)
+        close = [name for name in known if name.rpartition(".")[2] == fault["loc"][-1]]
+        close = close or difflib.get_close_matches(key.lower(), known, 1)
+        return f"{key}: unknown key" + (f"; did you mean {' or '.join(close)}?" if close else "")
+    if fault["type"] == "missing":
+        return f"{key}: required"
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}".replace(f"{key}: {key}: ", f"{key}: ")
+    return f"{key}: {fault['msg'].replace('Input should be', 'expected')}, got {fault['input']!r}"
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append(prefix + name)
+        for kind in get_args(field.annotation) or [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += _keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def differences(old: BaseModel, new: BaseModel) -> dict[str, str]:
+    """For each dotted key that changed, its old and new value."""
+    before, after = _flatten(old.model_dump(mode="json")), _flatten(new.model_dump(mode="json"))
+    keys = sorted(key for key in before | after if before.get(key) != after.get(key))
+    return {key: f"{key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}" for key in keys}
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def template(name: str, env: str | None, values: dict[str, Any] | None = None) -> str:
+    """Every key with its meaning. All but the name, the spaces and the dotted `values` are commented out."""
+    fields = SpacesSettings.model_fields
+    spaces = {"env": env} if env else {key: _example(fields[key]) for key in ("observation", "action")}
+    try:
+        settings = Settings.model_validate({"name": name, "spaces": spaces})
+    except ValidationError as error:
+        raise SettingsError(_explain(error.errors()[0])) from None
+    active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}, **(values or {})}
+    top = ["name", "data_dir", "seed"]
+    lines = ["## The environment overrides any key, as in HEADRACE_ALGORITHM__LEARNING_RATE=3e-4.", ""]
+    lines += _entries(settings, top, "", active)
+    for key in ["spaces", *(key for key in Settings.model_fields if key not in [*top, "spaces"])]:
+        section = getattr(settings, key)
+        lines += ["", f"[{key}]", *_entries(section, list(type(section).model_fields), f"{key}.", active)]
+    return "\n".join(lines) + "\n"
+
+
+def _entries(section: BaseModel, keys: list[str], prefix: str, active: dict[str, Any]) -> list[str]:
+    defaults = section.model_dump(mode="json")
+    lines = []
+    for key in keys:
+        field = type(section).model_fields[key]
+        value = active.get(prefix + key, _example(field) if defaults[key] is None else defaults[key])
+        lines += [
+            f"## {field.description}",
+            f"{'' if prefix + key in active else '# '}{key} = {_toml(value)}",
+        ]
+    return lines
+
+
+def _example(field: FieldInfo) -> Any:
+    assert field.examples
+    return field.examples[0]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Rounds, checkpoints, the journal and the service that runs them."""

@@ -1,0 +1,73 @@
+"""Sends the learner's status, and watches what its process uses."""
+
+import logging
+import time
+from contextlib import suppress
+
+import psutil
+from confluent_kafka import KafkaException
+from msgspec.structs import replace
+
+from headrace_infra.kafka import Cluster
+from headrace_learner.alerts import Alerts
+from headrace_schemas.records import Status, encode, now_micros
+from headrace_schemas.topics import Topics
+
+logger = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 1.0
+_LOG_SECONDS = 10.0
+_LOW_MEMORY_SHARE = 0.05
+
+
+class Heartbeat:
+    def __init__(self, cluster: Cluster, topics: Topics, alerts: Alerts) -> None:
+        self._topic, self._alerts = topics.status, alerts
+        # Not transactional, and soon dropped: only the newest status is of use.
+        self._producer = cluster.producer({"enable.idempotence": False, "acks": 1, "message.timeout.ms": 2000})
+        self._process = psutil.Process()
+        self._sent_at = self._logged_at = self._measured_at = -_LOG_SECONDS
+        self.rss_bytes, self.cpu_percent = 0, 0.0
+        self.last: Status | None = None
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._sent_at >= _BEAT_SECONDS
+
+    def measure(self) -> None:
+        if time.monotonic() - self._measured_at < _BEAT_SECONDS:
+            return
+        self._measured_at = time.monotonic()
+        self.rss_bytes, self.cpu_percent = self._process.memory_info().rss, self._process.cpu_percent()
+        memory = psutil.virtual_memory()
+        if memory.available < _LOW_MEMORY_SHARE * memory.total:
+            self._alerts.set("memory", "the machine is nearly out of memory; lower replay.memory_mb")
+        else:
+            self._alerts.clear("memory")
+
+    def send(self, status: Status) -> None:
+        self.last, self._sent_at = status, time.monotonic()
+        with suppress(KafkaException, BufferError):  # A missed heartbeat shows as the age of the last one.
+            self._producer.produce(self._topic, encode(status), b"status", 0)
+            self._producer.poll(0)
+        if self._sent_at - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = self._sent_at
+            logger.info(
+                "%s; stored %d, updates %d, epsilon %.3f, lag %d, version %d",
+                *(
+                    status.reason,
+                    status.stored,
+                    status.updates,
+                    status.epsilon,
+                    status.lag,
+                    status.live_version,
+                ),
+            )
+
+    def send_pause(self, reason: str, stopped: bool = False) -> None:
+        """Repeat the last figures while no learner is there to give new ones."""
+        if self.last:
+            state = "stopped" if stopped else "waiting"
+            changes = {"state": state, "reason": reason, "wanted": 0, "alerts": self._alerts.messages}
+            self.send(replace(self.last, created_at=now_micros(), **changes))
+            self._producer.flush(2.0)

@@ -1,0 +1,207 @@
+"""One run of the learner, on one branch and with one set of settings: a bounded `step`, and a clean `finish`."""
+
+import logging
+import statistics
+import time
+from contextlib import ExitStack
+from importlib.metadata import version
+from typing import Self
+
+import torch
+
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.provision import create_topics
+from headrace_learner.alerts import Alerts
+from headrace_learner.checkpoints.keeper import Keeper
+from headrace_learner.checkpoints.manifest import CheckpointId, Summary
+from headrace_learner.checkpoints.recovery import recover
+from headrace_learner.release.onnx_export import OnnxExporter
+from headrace_learner.release.publisher import Publisher
+from headrace_learner.release.releases import Releases, latest_version
+from headrace_learner.replay.blocks import Cursor
+from headrace_learner.replay.ingest import Ingest
+from headrace_learner.settings import Settings
+from headrace_learner.training import devices
+from headrace_learner.training.heartbeat import Heartbeat
+from headrace_learner.training.rounds import Rounds
+from headrace_learner.training.trainer import Trainer
+from headrace_schemas.records import JournalBranch, PartitionOffset, Status, now_micros
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.05
+# Under overload, ingest gets this long between rounds. Kafka holds the rest, and the lag shows it.
+_INGEST_SECONDS = 0.2
+# Simulators may run this many rounds ahead, so that steps are made while the learner trains.
+_LEAD_ROUNDS = 3
+_UNPACED_STEPS = 10_000
+
+
+class Learner:
+    """The caller holds the loop's lock."""
+
+    def __init__(self, settings: Settings, alerts: Alerts, heartbeat: Heartbeat) -> None:
+        self._settings, self._alerts, self._heartbeat = settings, alerts, heartbeat
+        with ExitStack() as stack:
+            self._open(stack)
+            self._resources = stack.pop_all()
+
+    def _open(self, stack: ExitStack) -> None:
+        settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
+        spaces, device = settings.spaces.resolve(), devices.choose_device(settings.training)
+        cluster = Cluster(kafka.bootstrap_servers)
+        facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days)
+        latest = latest_version(cluster, settings, spaces)
+        self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
+        stack.enter_context(self.store)
+        if not resumed and unreachable and latest and latest[0].updates:
+            raise UnavailableError(
+                f"there is no checkpoint at hand, and {unreachable[0]}\nTo train afresh from the topic "
+                "instead of waiting for it, take it out of checkpoints.mirrors."
+            )
+        self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
+        if snapshot:
+            self.trainer.restore(snapshot)
+        exporter = OnnxExporter(self.trainer.algorithm.policy, spaces)
+        self._ingest = Ingest(cluster, topics, facts, self.store, self._alerts)
+        stack.callback(self._ingest.close)
+
+        # All that can refuse these settings is done, so it is time to fence any other learner.
+        self._publisher = Publisher(cluster, topics, self._alerts, past_branch)
+        stack.callback(self._publisher.close)
+        branch, self._device = self._publisher.branch, devices.describe(device)
+        self._publisher.journal(
+            JournalBranch(
+                branch=branch,
+                parent=resumed.position if resumed else None,
+                spaces=spaces,
+                settings=settings.recipe.model_dump_json(),
+                topic_id=facts.id,
+                device=self._device,
+                threads=settings.training.threads,
+                torch_version=str(torch.__version__),
+                headrace_version=version("headrace"),
+                created_at=now_micros(),
+            )
+        )
+        cursor = resumed.cursor if resumed else Cursor()
+        self.rounds = Rounds(self.trainer, self.store, cursor, branch, self._publisher.journal)
+        # The learner that was fenced may have published since the first look.
+        latest, past_version = latest_version(cluster, settings, spaces), resumed.version if resumed else 0
+        self._releases = Releases(settings, self.trainer, exporter, self._publisher, latest, past_version)
+        self._keeper = Keeper(settings, self.store, self._alerts, resumed)
+        stack.callback(self._keeper.close)
+        self._checkpoints, self._saved_round = 0, 0
+        rolled_back = bool(resumed and resumed.restored_from)
+        self._releases.step(self.rounds.position, self.store.totals.head.steps, True, rolled_back)
+        if rolled_back:
+            self.checkpoint()  # So that the next start does not publish the rollback again.
+        logger.info("learning %r on %s, as branch %d", settings.name, self._device, branch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def step(self, hurry: bool = False, ingest: bool = True) -> None:
+        """Ingest a while, then run at most one round. With `hurry`, short rounds are not put off."""
+        self._publisher.check()
+        rounds, before = self.rounds, self.store.totals
+        if ingest:
+            deadline = time.monotonic() + _INGEST_SECONDS
+            wait_seconds = 0.0 if rounds.due(hurry) else _IDLE_SECONDS
+            while self._ingest.step(wait_seconds) and time.monotonic() < deadline:
+                wait_seconds = 0.0
+        due = rounds.due(hurry)
+        if due or self.store.totals is not before or self._heartbeat.due:
+            self._heartbeat.send(self.status())
+        if due:
+            rounds.run(self._ingest.spans)
+            self._ingest.spans.clear()
+            self._releases.link = rounds.span
+        self._releases.step(rounds.position, self.store.totals.head.steps)
+        if self._keeper.due(self.trainer.episodes) and rounds.position.round > self._saved_round:
+            self.checkpoint()
+
+    def idle(self) -> bool:
+        """Whether all that Kafka holds has been stored and trained on."""
+        return self.rounds.caught_up and not self._ingest.lag() and not self._ingest.lag(ask_broker=True)
+
+    def checkpoint(self) -> None:
+        """Training pauses only for the copy made here."""
+        self._checkpoints, self._saved_round = self._checkpoints + 1, self.rounds.position.round
+        snapshot = self.trainer.snapshot()
+        summary = Summary(
+            id=CheckpointId(self.rounds.position.branch, self._checkpoints),
+            created_at=now_micros(),
+            position=self.rounds.position,
+            spaces=self.trainer.spaces,
+            settings=self._settings.recipe.model_dump_json(),
+            progress=snapshot.progress,
+            cursor=self.rounds.cursor,
+            totals=self.store.totals,
+            version=self._releases.version,
+        )
+        self._keeper.take(summary, snapshot, self._publisher.barrier())
+
+    def finish(self) -> None:
+        """Publish the last weights, and take a checkpoint."""
+        if safe := self._publisher.barrier()(TIMEOUT_SECONDS):
+            self._releases.step(self.rounds.position, self.store.totals.head.steps, now=True)
+            safe = self._publisher.barrier()(TIMEOUT_SECONDS)
+        if not safe:
+            self._publisher.check()
+            logger.error("Kafka has not taken the journal, so the next start resumes from an earlier checkpoint")
+        elif self.rounds.position.round > self._saved_round:
+            self.checkpoint()
+        self._keeper.finish(2 * TIMEOUT_SECONDS if safe else 0)
+        self._heartbeat.send(self.status())
+
+    def status(self) -> Status:
+        totals, trainer, rollout = self.store.totals, self.trainer, self._publisher.rollout
+        stored, returns = totals.head.steps, trainer.working_set.links.recent_returns
+        wanted = trainer.steps_for(_LEAD_ROUNDS * self._settings.training.round_updates)
+        training, reason = self._activity()
+        self._heartbeat.measure()
+        return Status(
+            state="training" if training else "waiting",
+            reason=reason,
+            alerts=self._alerts.messages,
+            branch=self.rounds.position.branch,
+            device=self._device,
+            stored=stored,
+            rejected=totals.rejected,
+            duplicates=totals.duplicates,
+            missed=totals.missed,
+            episodes=totals.episodes,
+            updates=trainer.updates,
+            wanted=stored + _UNPACED_STEPS if wanted is None else wanted,
+            epsilon=self._releases.exploration(stored),
+            loss=self.rounds.loss,
+            mean_return=statistics.fmean(returns) if returns else None,
+            lag=self._ingest.lag(),
+            offsets=tuple(PartitionOffset(*position) for position in self._ingest.positions.items()),
+            live_version=rollout.live.version if rollout else 0,
+            latest_version=self._releases.version,
+            checkpoint_at=self._keeper.newest.created_at if self._keeper.newest else None,
+            repair_from=self._keeper.repair_from(self._ingest.earliest),
+            rss_bytes=self._heartbeat.rss_bytes,
+            cpu_percent=self._heartbeat.cpu_percent,
+            gpu_bytes=devices.gpu_bytes(trainer.device),
+            created_at=now_micros(),
+        )
+
+    def _activity(self) -> tuple[bool, str]:
+        stored, settings = self.store.totals.head.steps, self._settings.training
+        held = f"; no version is published for {behind} more updates" if (behind := self._releases.behind) else ""
+        if not settings.replay_ratio:
+            return False, "storing only, since training.replay_ratio is 0"
+        if stored < settings.min_steps:
+            return False, f"waiting for steps: {stored} of the {settings.min_steps} needed to start{held}"
+        if self.rounds.owed or self.rounds.trained_lately:
+            return True, f"training{held}"
+        return (
+            False,
+            f"waiting for steps: the replay ratio of {settings.replay_ratio:g} allows no more updates{held}",
+        )

@@ -1,0 +1,124 @@
+"""Keeps a learner running: starts it again from its checkpoint after a fault or a change of settings."""
+
+import gc
+import logging
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from headrace_infra.kafka import Cluster, UnavailableError
+from headrace_learner.alerts import Alerts
+from headrace_learner.checkpoints.catalog import lock_loop
+from headrace_learner.checkpoints.recovery import set_aside, store_path
+from headrace_learner.replay.ingest import TopicReplacedError
+from headrace_learner.replay.store import DamagedStoreError, StoreError
+from headrace_learner.settings import Settings
+from headrace_learner.settings_file import differences, load_settings
+from headrace_learner.training.heartbeat import Heartbeat
+from headrace_learner.training.learner import Learner
+from headrace_learner.training.settings_watch import SettingsWatch
+from headrace_learner.training.trainer import DivergedError
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import Status
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+_MAX_DIVERGENCES = 3
+_DIVERGENCE_WINDOW_SECONDS = 3600.0
+
+
+class Service:
+    def __init__(self, path: Path, until_idle: bool = False, max_episodes: int | None = None) -> None:
+        self._until_idle, self._max_episodes = until_idle, max_episodes
+        self._alerts = Alerts()
+        self._watch = SettingsWatch(path, self._alerts)
+        self._settings = load_settings(path)
+        # The last settings that a learner started with; None until one has.
+        self._proven: Settings | None = None
+        self._divergences: list[float] = []
+        cluster = Cluster(self._settings.kafka.bootstrap_servers)
+        self._heartbeat = Heartbeat(cluster, self._settings.topics, self._alerts)
+
+    def run(self, stop: threading.Event) -> Status | None:
+        """Until `stop` is set or the work is done. What fails at the first start is raised, not retried."""
+        lock = lock_loop(self._settings)
+        try:
+            while not (stop.is_set() or self._attempt(stop)):
+                gc.collect()  # The last learner's tensors must go before the next one's are made.
+        finally:
+            lock.release()
+        self._heartbeat.send_pause("stopped cleanly", stopped=True)
+        return self._heartbeat.last
+
+    def _attempt(self, stop: threading.Event) -> bool:
+        """Run one learner. Returns whether the work is done."""
+        try:
+            with Learner(self._in_force(), self._alerts, self._heartbeat) as learner:
+                self._proven = self._settings
+                self._alerts.clear("restart")
+                return self._drive(learner, stop)
+        except DivergedError as error:
+            self._diverged(error)
+        except DamagedStoreError as error:
+            self._alerts.event("store", f"{error}. It is set aside, and filled again from a checkpoint and the topic.")
+            set_aside(store_path(self._settings))
+        except (StoreError, UnavailableError) as error:
+            if not self._proven:
+                raise
+            remedy = " Free some space there; new steps wait in Kafka." if isinstance(error, StoreError) else ""
+            key = "disk" if isinstance(error, StoreError) else "restart"
+            self._alerts.set(key, f"the learner is starting again: {str(error).rstrip('.')}.{remedy}")
+            self._heartbeat.send_pause("paused by a fault")
+            stop.wait(_RETRY_SECONDS)
+        except (HeadraceError, torch.OutOfMemoryError) as error:
+            if self._proven and self._proven is not self._settings:
+                self._watch.refuse(str(error))
+                self._settings = self._proven
+            elif isinstance(error, torch.OutOfMemoryError):
+                raise HeadraceError(
+                    f"out of GPU memory; lower replay.memory_mb or raise training.gpu_memory_mb: {error}"
+                ) from None
+            else:
+                raise
+        return False
+
+    def _drive(self, learner: Learner, stop: threading.Event) -> bool:
+        done, first = False, learner.store.totals
+        try:
+            while not (done or stop.is_set()):
+                enough = self._max_episodes is not None and learner.store.totals.episodes >= self._max_episodes
+                learner.step(hurry=self._until_idle or enough, ingest=not enough)
+                # A start proves little on a full disk, but a write does.
+                if learner.store.totals is not first:
+                    self._alerts.clear("disk")
+                done = (enough and learner.rounds.caught_up) or (self._until_idle and learner.idle())
+                if settings := self._watch.changed(self._settings):
+                    changes = "; ".join(differences(self._settings, settings).values())
+                    logger.info("the settings have changed, so the learner checkpoints and restarts: %s", changes)
+                    learner.finish()
+                    self._settings, self._divergences = settings, []
+                    self._alerts.clear("halted")
+                    return False
+        except TopicReplacedError:
+            pass  # The next start reports it, and reads the new topic from its beginning.
+        learner.finish()
+        return done
+
+    def _in_force(self) -> Settings:
+        if len(self._divergences) < _MAX_DIVERGENCES:
+            return self._settings
+        training = self._settings.training.model_copy(update={"replay_ratio": 0.0})
+        return self._settings.model_copy(update={"training": training})
+
+    def _diverged(self, error: DivergedError) -> None:
+        now = time.monotonic()
+        self._divergences = [at for at in self._divergences if now - at < _DIVERGENCE_WINDOW_SECONDS] + [now]
+        self._alerts.event("diverged", f"{error}. Training goes back to the last checkpoint, and publishes none of it.")
+        if len(self._divergences) >= _MAX_DIVERGENCES:
+            remedy = f"training has diverged {_MAX_DIVERGENCES} times; lower algorithm.learning_rate"
+            if self._until_idle or self._max_episodes:
+                raise HeadraceError(remedy) from error
+            self._alerts.set("halted", f"{remedy}. Until the settings change, steps are only stored.")
