@@ -1,0 +1,1 @@
+"""`headrace demo`: the whole loop as real processes, watched from the terminal."""

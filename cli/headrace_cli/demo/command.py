@@ -1,0 +1,31 @@
+"""The demo's options and its result."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace_cli.output import Json, report
+
+
+def demo(
+    env: Annotated[str, typer.Option(help="A Gymnasium id with discrete actions.")] = "CartPole-v1",
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    target: Annotated[
+        float | None, typer.Option(help="The greedy mean return to reach; by default the environment's own.")
+    ] = None,
+    max_seconds: Annotated[float, typer.Option(min=0, help="Give up this long after the first step.")] = 300,
+    folder: Annotated[
+        Path,
+        typer.Option("--dir", help="For the policy, the plot and logs. An earlier demo there is replaced."),
+    ] = Path("headrace-demo"),
+    agents: Annotated[int, typer.Option(min=1, max=64, help="How many agent processes.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Run a broker, a learner and agents until the policy reaches its target. Exits with 1 if it does not."""
+    from headrace_cli.demo.run import Plan, run_demo
+
+    result = run_demo(Plan(env, seed, target, max_seconds, folder, agents))
+    report(result, as_json)
+    if not result["solved"]:
+        raise typer.Exit(1)

@@ -1,0 +1,50 @@
+"""`headrace store`. Each command reads a snapshot, so it works beside a running learner."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from headrace_cli.arguments import Config, load
+from headrace_cli.output import Json, report
+
+if TYPE_CHECKING:
+    from headrace_learner.replay.store import ReplayStore
+
+app = typer.Typer(help="Look into the replay store.", no_args_is_help=True)
+
+
+@app.command()
+def info(config: Config, as_json: Json = False) -> None:
+    """Show what the store holds, and how far it has read each partition."""
+    from headrace_learner.replay import inspection
+
+    report(_inspect(config, inspection.describe), as_json)
+
+
+@app.command()
+def verify(config: Config, as_json: Json = False) -> None:
+    """Read every block, and check its checksum, its place in the sequence and its values."""
+    from headrace_learner.replay import inspection
+
+    report(_inspect(config, inspection.verify), as_json)
+
+
+@app.command()
+def sample(
+    config: Config,
+    count: Annotated[int, typer.Option(min=1, max=100_000, help="How many steps.")] = 10,
+    seed: Annotated[int | None, typer.Option(min=0)] = None,
+    as_json: Json = False,
+) -> None:
+    """Show stored steps, drawn uniformly."""
+    from headrace_learner.replay import inspection
+
+    report(_inspect(config, lambda store: {"steps": inspection.sample(store, count, seed)}), as_json)
+
+
+def _inspect(config: Config, look: "Callable[[ReplayStore], dict[str, Any]]") -> dict[str, Any]:
+    from headrace_learner.checkpoints.recovery import store_path
+    from headrace_learner.replay.inspection import beside_learner
+
+    return beside_learner(store_path(load(config)[0]), look)
