@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource
+from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
 from headrace_learner.settings import Section, Settings, SpacesSettings
@@ -23,11 +23,11 @@ class SettingsError(HeadraceError):
 class _Sources(Settings, BaseSettings):
     """The environment wins over the file, whose values are passed as arguments."""
 
+    model_config = SettingsConfigDict(env_prefix="HEADRACE_", env_nested_delimiter="__", env_ignore_empty=True)
+
     @classmethod
-    def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> Any:
-        given: InitSettingsSource = sources["init_settings"]
-        options: dict[str, Any] = {"env_prefix": "HEADRACE_", "env_nested_delimiter": "__"}
-        return EnvSettingsSource(settings_cls, env_ignore_empty=True, **options), given
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> Any:
+        return sources["env_settings"], sources["init_settings"]
 
 
 def load_settings(path: Path) -> Settings:
@@ -89,7 +89,7 @@ def differences(old: BaseModel, new: BaseModel) -> dict[str, str]:
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

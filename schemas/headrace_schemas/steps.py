@@ -48,7 +48,7 @@ def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
 
 
 def ends_episode(steps: Steps) -> NDArray[np.bool_]:
-    return (steps["terminated"] | steps["truncated"]).astype(np.bool_)
+    return np.array(steps["terminated"] | steps["truncated"], np.bool_)
 
 
 def find_faults(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, str, NDArray[np.intp]]]:

@@ -68,7 +68,7 @@ class LocalBroker:
                 stack.enter_context(FileLock(self._folder / "lock", timeout=0))
             except Timeout:
                 raise HeadraceError(f"another broker is running in {self._folder}") from None
-            java = [find_java(), *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, classpath()))]
+            java: list[str | Path] = [find_java(), *_JAVA_OPTIONS, "-cp", os.pathsep.join(map(str, classpath()))]
             self.port = free_port(self.port)
             properties = self._folder / "server.properties"
             properties.write_text(self._properties(), encoding="ascii")

@@ -7,6 +7,7 @@ import logging
 import warnings
 from contextlib import suppress
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import onnx
@@ -92,15 +93,8 @@ def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     model = program.model_proto
     graph, weights = model.graph, policy.state_dict()
     # The exporter's notes hold stack traces, with paths of this machine.
-    for part in (
-        model,
-        graph,
-        *graph.node,
-        *graph.input,
-        *graph.output,
-        *graph.value_info,
-        *graph.initializer,
-    ):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for part in parts:
         part.ClearField("metadata_props")
     for initializer in graph.initializer:
         if initializer.name in weights:

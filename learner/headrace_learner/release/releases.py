@@ -49,7 +49,8 @@ class Releases:
             exporter,
             publisher,
         )
-        self.latest, self._found = latest or (None, VersionRef(0, 0))
+        self.latest: Manifest | None = latest[0] if latest else None
+        self._found = latest[1] if latest else VersionRef(0, 0)
         rollout = publisher.rollout
         known = [
             past_version,

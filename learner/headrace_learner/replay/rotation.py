@@ -44,7 +44,7 @@ class Rotation:
         return True
 
     def slots(self, fractions: np.ndarray) -> np.ndarray:
-        return (fractions * (PAGES * self._page_steps)).astype(np.int64) + self._first_slot
+        return np.array(fractions * (PAGES * self._page_steps), np.int64) + self._first_slot
 
     def state(self) -> np.ndarray:
         return np.append([self._page_steps, self._turns, self._drawn], self._starts)

@@ -57,10 +57,10 @@ class StepTable:
             last = following
         discount.masked_fill_(self._terminated.index_select(0, last), 0.0)
         return Batches(
-            observation=self._observation.index_select(0, first).unflatten(0, slots.shape),
+            observation=torch.unflatten(self._observation.index_select(0, first), 0, slots.shape),
             action=self._action.take(slots).long(),
             reward=reward.view_as(slots),
             discount=discount.view_as(slots),
-            next_observation=self._next_observation.index_select(0, last).unflatten(0, slots.shape),
+            next_observation=torch.unflatten(self._next_observation.index_select(0, last), 0, slots.shape),
             weight=weights,
         )

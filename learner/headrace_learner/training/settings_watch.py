@@ -29,11 +29,12 @@ class SettingsWatch:
         self._judged = self._last_seen
         try:
             settings = load_settings(self._path)
+            changes = differences(current, settings)
+            if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_KEYS)]:
+                raise SettingsError(f"these cannot change in a running loop: {'; '.join(fixed)}")
         except SettingsError as error:
-            return self.refuse(str(error))
-        changes = differences(current, settings)
-        if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_KEYS)]:
-            return self.refuse(f"these cannot change in a running loop: {'; '.join(fixed)}")
+            self.refuse(str(error))
+            return None
         self._alerts.clear("settings")
         return settings if changes else None
 
