@@ -108,7 +108,8 @@ class TransitionCodec:
         try:
             scalars = pack_scalars(*[values[name] for name in SCALARS])
         except struct.error:
-            raise MalformedError("action: expected one integer, got an array") from None
+            field = "applied" if isinstance(record["action"], int) and record["applied"] is not None else "action"
+            raise MalformedError(f"{field}: expected one 32-bit integer, got {str(record[field])[:200]}") from None
         return (
             scalars
             + self._plain_observation("observation", record).tobytes()

@@ -1,0 +1,156 @@
+import io
+import json
+from importlib.resources import files
+from unittest.mock import patch
+
+import fastavro
+import numpy as np
+import pytest
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace_schemas import transitions
+from headrace_schemas.errors import MalformedError
+from headrace_schemas.framing import frame, unframe
+from headrace_schemas.spaces import MAX_OBSERVATION_VALUES, Spaces
+from headrace_schemas.steps import ARMS, find_faults, step_dtype
+from headrace_schemas.transitions import MAX_MESSAGE_BYTES, TransitionCodec, episode_number
+from tests.support.made_steps import SPACES, make_steps, numbered
+from tests.support.plain_steps import plain
+
+CODEC = TransitionCodec(SPACES)
+BATCH = next(CODEC.encode(numbered(0, 2), bytes(16), 0, "a"))[0]
+FLOATS = st.floats(width=32, allow_nan=False)
+
+
+@given(st.lists(st.integers(1, 4), max_size=3), st.integers(0, 40), st.integers(1, 2000), st.integers(0, 2**32))
+def test_any_rows_survive_being_split_into_messages(shape, count, batch_bytes, seed):
+    spaces = Spaces.of(tuple(shape), 2)
+    dtype = step_dtype(spaces)
+    steps = np.frombuffer(bytearray(np.random.default_rng(seed).bytes(count * dtype.itemsize)), dtype)
+    steps["padding"] = 0
+    with patch.object(transitions, "BATCH_BYTES", batch_bytes):
+        codec = TransitionCodec(spaces)
+    messages = list(codec.encode(steps, b"p" * 16, 5, "å"))
+    received = [codec.decode(message) for message, _ in messages]
+    assert b"".join(part.rows for part in received) == steps.tobytes()
+    assert [part[:3] for part in received] == [(b"p" * 16, 5 + n, "å") for n in range(len(messages))]
+    assert [len(part.rows) for part in received] == [size * dtype.itemsize for _, size in messages]
+    assert all(size == 1 or size * dtype.itemsize <= batch_bytes for _, size in messages)
+
+
+@pytest.mark.parametrize(("values", "count"), [(1, 30_000), (MAX_OBSERVATION_VALUES, 3)])
+def test_full_messages_fit_kafkas_limit(values, count):
+    spaces = Spaces.of((values,), 2)
+    messages = list(TransitionCodec(spaces).encode(make_steps(count, spaces, applied=1), bytes(16), 0, "a" * 200))
+    assert len(messages) == 3
+    assert max(len(message) for message, _ in messages) < MAX_MESSAGE_BYTES
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "episode": st.text(),
+            **dict.fromkeys(["index", "event_time", "version", "rollout"], st.integers(-(2**63), 2**63 - 1)),
+            **dict.fromkeys(["observation", "next_observation"], st.lists(FLOATS, min_size=2, max_size=2)),
+            **dict.fromkeys(["terminated", "truncated"], st.booleans()),
+            "action": st.integers(0, 2),
+            "applied": st.none() | st.integers(0, 2),
+            "arm": st.sampled_from(ARMS),
+            "reward": st.floats(allow_nan=False),
+            "probability": st.none() | FLOATS,
+            "exploration": FLOATS,
+        }
+    )
+)
+def test_plain_and_packed_records_give_equal_rows(values):
+    columns = values | {
+        "episode": episode_number(values["episode"]),
+        "arm": ARMS.index(values["arm"]),
+        "applied": values["action"] if values["applied"] is None else values["applied"],
+        "probability": np.nan if values["probability"] is None else values["probability"],
+    }
+    [(packed, _)] = CODEC.encode(make_steps(1, **columns), bytes(range(16)), 1, "a")
+    assert CODEC.decode(frame("Transition", plain(**values))) == CODEC.decode(packed)
+
+
+def test_an_episode_number_is_the_start_of_its_names_sha256():
+    assert episode_number("abc").to_bytes(8, "little", signed=True).hex() == "ba7816bf8f01cfea"
+
+
+@pytest.mark.parametrize("message", [BATCH, frame("Transition", plain())], ids=["packed", "plain"])
+class TestDamage:
+    def test_every_truncation_is_malformed(self, message):
+        for length in range(len(message)):
+            with pytest.raises(MalformedError):
+                CODEC.decode(message[:length])
+
+    @settings(max_examples=300)
+    @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 11), st.binary(max_size=11)), min_size=1, max_size=3))
+    def test_mutations_give_whole_rows_or_malformed_error(self, message, edits):
+        data = bytearray(message)
+        for fraction, removed, added in edits:
+            place = 10 + int(fraction * (len(data) - 10))
+            data[place : place + removed] = added
+        try:
+            rows = CODEC.decode(bytes(data)).rows
+        except MalformedError:
+            return
+        assert len(rows) % CODEC.dtype.itemsize == 0
+        assert all(len(bad) for _, _, bad in find_faults(np.frombuffer(rows, CODEC.dtype), SPACES))
+
+
+def foreign(name, record):
+    """Written with fastavro and the .avsc file alone."""
+    schema = fastavro.parse_schema(json.loads(files("headrace_schemas").joinpath(f"avro/{name}.avsc").read_text()))
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, schema, record)
+    return b"\xc3\x01" + bytes.fromhex(fingerprint(to_parsing_canonical_form(schema), "CRC-64-AVRO")) + body.getvalue()
+
+
+def test_a_foreign_producer_may_leave_out_fields_with_defaults():
+    required = dict(list(plain().items())[:12])
+    [step] = np.frombuffer(CODEC.decode(foreign("Transition", required)).rows, CODEC.dtype)
+    assert (step["applied"], step["version"], ARMS[step["arm"]]) == (1, 0, "baseline")
+    assert np.isnan(step["probability"])
+
+
+def tensor(key, dtype, shape):
+    return {"key": key, "dtype": dtype, "shape": shape, "data": bytes(2 * np.zeros(shape, dtype).nbytes)}
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("Transition", "observation", {"camera": b"\0\1", "speed": [1.0]}),
+        ("Transition", "next_observation", b"\0\1"),
+        ("Transition", "observation", [1.0]),
+        ("Transition", "mask", [True, False, True]),
+        ("Transition", "action", [0.5]),
+        ("Transition", "applied", [0.5]),
+        ("Transition", "sequence", -1),
+        ("TransitionBatch", "observation", [tensor("camera", "uint8", [4, 4]), tensor("speed", "float32", [1])]),
+        ("TransitionBatch", "next_observation", [tensor(None, "uint8", [4, 4, 3])]),
+        ("TransitionBatch", "mask", bytes(6)),
+        ("TransitionBatch", "action", tensor(None, "float32", [1])),
+        ("TransitionBatch", "reward", bytes(8)),
+    ],
+)
+def test_what_the_schema_allows_and_this_loop_does_not_is_refused_by_field(name, field, value):
+    record = plain() if name == "Transition" else unframe(BATCH, name)[1]
+    message = foreign(name, record | {field: value})
+    assert unframe(message, name)[1][field] == value
+    with pytest.raises(MalformedError, match=f"^{field}: expected"):
+        CODEC.decode(message)
+
+
+@pytest.mark.parametrize("count", [-1, 2**31 - 1])
+def test_a_false_count_is_refused(count):
+    with pytest.raises(MalformedError, match=f"for {count} steps"):
+        CODEC.decode(foreign("TransitionBatch", unframe(BATCH, "TransitionBatch")[1] | {"count": count}))
+
+
+def test_an_oversized_message_is_refused_unread():
+    with pytest.raises(MalformedError, match="expected at most 1048588 bytes"):
+        CODEC.decode(bytes(MAX_MESSAGE_BYTES + 1))

@@ -1,0 +1,143 @@
+"""The bytes here are the contract. If one has to change, every deployed producer and reader has to as well."""
+
+from importlib.resources import files
+
+import pytest
+
+from headrace_schemas import records as r
+from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.framing import frame, unframe
+from headrace_schemas.spaces import Space, Spaces
+from headrace_schemas.topics import Topics
+from headrace_schemas.transitions import TransitionCodec
+from tests.support.made_steps import SPACES, make_steps
+from tests.support.plain_steps import plain
+
+MANIFEST = r.Manifest(2, 1, r.Position(3, 4), SPACES, "ab", 5, 6, 7, "{}", 8, "l", None, "c")
+STATUS = r.Status(
+    *("waiting", "r", ("a",), 1, "cpu", 2, 3, 4, 5, 6, 7, 8, 0.5, None, 2.0, 9, (r.PartitionOffset(1, 2),)),
+    *(10, 11, 12, None, 13, 1.0, None, 14),
+)
+RECORDS = [
+    r.PolicyVersion(MANIFEST, 0, 1, b"onnx"),
+    r.Rollout(1, 2, r.VersionRef(3, 4), 0.5, 5, 6, r.VersionRef(7, 8), 0.25),
+    r.JournalBranch(2, r.Position(1, 3), SPACES, "{}", "id", "cpu", 1, "2.11", "0.1", 4),
+    r.JournalRound(1, 2, (r.OffsetRange(3, 4, 5),), 6, 7, "eager"),
+    r.Rejection(1, 2, "why", "a", (3, 4), b"\xff"),
+    STATUS,
+]
+GOLDEN = {
+    "PolicyVersion": (
+        "c301cb32634feb402fe004020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
+        "7433320006000000000461620a0c0e047b7d1002026c000202630002086f6e6e78"
+    ),
+    "Rollout": ("c301a8e5ab214228407502040608000000000000e03f0a0c020e10000000000000d03f"),
+    "JournalBranch": (
+        "c30133c587a9582006f7040202060206626f780e666c6f6174333202040000000000001064697363726574650a696e74"
+        "3332000600000000047b7d046964066370750208322e313106302e3108"
+    ),
+    "JournalRound": ("c301b484b63cfb1fedbf02040206080a000c0e0a6561676572"),
+    "Rejection": ("c301d6f4cdef7cd60a5a0204067768790202610406080002ff"),
+    "Status": (
+        "c301f0bf961bc9570f140e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
+        "000000000040120202040014160218001a000000000000f03f001c"
+    ),
+    "Transition": (
+        "c301a1120d09d726670c000102030405060708090a0b0c0d0e0f0202610265040004000000000000f03f000000000000"
+        "0040000002000000000000e03f000400000000000000c000000000000000000001008001020000803e00000006080200"
+        "00003f"
+    ),
+    "TransitionBatch": (
+        "c301c9f739756d69e4cb000102030405060708090a0b0c0d0e0f02026104200100000000000000ffffffffffffffff20"
+        "020000000000000003000000000000002004000000000000000400000000000000200500000000000000050000000000"
+        "0000200600000000000000060000000000000020000000000000e03f000000000000f0bf100000803f0000803f100000"
+        "803e0000803e04000204010004000102000e666c6f61743332020400200000803f000000400000404000008040000200"
+        "0e666c6f61743332020400200000a0400000c0400000e0400000004100000a696e743332001001000000020000000200"
+        "0a696e743332001001000000000000000000"
+    ),
+}
+
+
+def test_every_schema_has_golden_bytes():
+    assert {file.name for file in files("headrace_schemas").joinpath("avro").iterdir()} == {f"{n}.avsc" for n in GOLDEN}
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: type(record).__name__)
+def test_record_has_its_golden_bytes(record):
+    golden = bytes.fromhex(GOLDEN[type(record).__name__])
+    assert r.encode(record) == golden
+    assert r.decode(golden, type(record)) == record
+
+
+def test_transition_has_the_bytes_that_the_avro_specification_gives():
+    # Integers are zigzag varints, floats little-endian; a union starts with its branch, and an array ends with 0.
+    body = [
+        "000102030405060708090a0b0c0d0e0f 02",  # producer_id, sequence
+        "02 61  02 65  04",  # agent, episode, index
+        "00 04 000000000000f03f 0000000000000040 00",  # observation
+        "00 02  000000000000e03f",  # action, reward
+        "00 04 00000000000000c0 0000000000000000 00",  # next_observation
+        "01 00 8001",  # terminated, truncated, event_time
+        "02 0000803e  00 00 00",  # probability, applied, mask, next_mask
+        "06 08 02 0000003f",  # version, rollout, arm, exploration
+    ]
+    golden = bytes.fromhex(GOLDEN["Transition"])
+    assert golden[10:] == bytes.fromhex(" ".join(body))
+    assert frame("Transition", plain()) == golden
+    assert unframe(golden, "Transition") == ("Transition", plain())
+
+
+def batch_steps():
+    return make_steps(
+        2,
+        episode=[1, -1],
+        index=[2, 3],
+        event_time=4,
+        version=5,
+        rollout=6,
+        reward=[0.5, -1],
+        action=[1, 2],
+        applied=[1, 0],
+        exploration=0.25,
+        arm=[0, 2],
+        terminated=[1, 0],
+        truncated=[0, 1],
+        observation=[[1, 2], [3, 4]],
+        next_observation=[[5, 6], [7, 8]],
+    )
+
+
+def test_transition_batch_has_its_golden_bytes():
+    codec, golden = TransitionCodec(SPACES), bytes.fromhex(GOLDEN["TransitionBatch"])
+    assert list(codec.encode(batch_steps(), bytes(range(16)), 1, "a")) == [(golden, 2)]
+    assert codec.decode(golden) == (bytes(range(16)), 1, "a", batch_steps().tobytes())
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (None, "empty"),
+        (b'{"epoch": 1}', "not Avro single-object encoding"),
+        (r.encode(STATUS), "unknown schema fingerprint .* expected Rollout"),
+        (r.encode(RECORDS[1]) + b"\0", "1 bytes follow"),
+        (r.encode(RECORDS[1])[:-1], "damaged Rollout"),
+    ],
+)
+def test_other_bytes_are_refused_with_a_reason(data, reason):
+    with pytest.raises(MalformedError, match=reason):
+        r.decode(data, r.Rollout)
+
+
+def test_a_manifest_can_describe_spaces_that_this_release_refuses():
+    observation = (Space("box", "uint8", (84, 84, 3), key="camera"), Space("multi_binary", "uint8", (4,), key="keys"))
+    spaces = Spaces(observation, Space("box", "float32", (1,), low=(0.0,), high=(10.0,)), masked=True)
+    version = r.PolicyVersion(r.Manifest(1, None, r.Position(1, 0), spaces, "", 0, 0, 0, "{}", 0), 0, 1, b"")
+    assert r.decode(r.encode(version), r.PolicyVersion) == version
+    with pytest.raises(HeadraceError, match=r"unsupported spaces .*box\[84, 84, 3\]"):
+        spaces.require_supported()
+
+
+@pytest.mark.parametrize("name", ["", "a b", "../up", ".hidden", "a\n", "x" * 201, None])
+def test_a_name_must_suit_both_topics_and_folders(name):
+    with pytest.raises(ValueError, match="name: expected"):
+        Topics(name)
