@@ -26,7 +26,9 @@ class Dueling(nn.Module):
 def q_network(spaces: Spaces, settings: AlgorithmSettings) -> nn.Module:
     widths = [spaces.observation_size, *settings.hidden]
     layers: list[nn.Module] = []
-    if len(spaces.observation_shape) != 1:
+    if not spaces.observation_shape:
+        layers.append(nn.Unflatten(0, (-1, 1)))
+    elif len(spaces.observation_shape) > 1:
         layers.append(nn.Flatten())
     for inputs, outputs in pairwise(widths):
         layers.append(nn.Linear(inputs, outputs))
