@@ -1,18 +1,32 @@
 """Every key of `headrace.toml`, with its default and its meaning."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from headrace_schemas.spaces import Spaces
+from headrace_schemas.spaces import MAX_ACTIONS, MAX_OBSERVATION_VALUES, Spaces
 from headrace_schemas.topics import Topics
+
+BACKSLASH_HINT = "write a path with backslashes in 'single quotes', or with forward slashes"
 
 
 class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_silent_misreads(cls, given: Any, info: ValidationInfo) -> Any:
+        """Strict mode would refuse the environment's strings too, so what lax mode gets wrong is refused here."""
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+                raise ValueError(f"is not a switch, but got {str(value).lower()}")
+            if isinstance(value, str) and any(character < " " for character in value):
+                raise ValueError(f"got a control character in {value!r}; {BACKSLASH_HINT}")
+        return given
 
 
 class KafkaSettings(Section):
@@ -28,10 +42,17 @@ class BoxSettings(Section):
     type: Literal["box"]
     shape: tuple[PositiveInt, ...]
 
+    @field_validator("shape")
+    @classmethod
+    def _fits_a_message(cls, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if math.prod(shape) > MAX_OBSERVATION_VALUES:
+            raise ValueError(f"expected at most {MAX_OBSERVATION_VALUES:,} values, got {list(shape)}")
+        return shape
+
 
 class DiscreteSettings(Section):
     type: Literal["discrete"]
-    n: int
+    n: int = Field(ge=2, le=MAX_ACTIONS)
 
 
 class SpacesSettings(Section):
@@ -41,6 +62,14 @@ class SpacesSettings(Section):
     """What the policy sees."""
     action: DiscreteSettings | None = Field(default=None, examples=[{"type": "discrete", "n": 2}])
     """What the policy chooses from."""
+
+    @field_validator("observation", "action", mode="before")
+    @classmethod
+    def _supported_type(cls, given: Any, info: ValidationInfo) -> Any:
+        supported = "box" if info.field_name == "observation" else "discrete"
+        if isinstance(given, dict) and given.get("type", supported) != supported:
+            raise ValueError(f"type {given['type']!r} is not supported; this release takes {supported!r}")
+        return given
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +14,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
-from headrace_learner.settings import Section, Settings, SpacesSettings
+from headrace_learner.settings import BACKSLASH_HINT, Section, Settings, SpacesSettings
 from headrace_schemas.errors import HeadraceError
 
 
@@ -32,19 +34,51 @@ class _Sources(Settings, BaseSettings):
 
 def load_settings(path: Path) -> Settings:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = _parse(path)
         if private := [key for key in values if key.startswith("_")]:
             raise SettingsError(f"{path}: {private[0]}: unknown key")
+        if "env" in values and "spaces" not in values:
+            values["spaces"] = {"env": values.pop("env")}
         settings = _Sources(**values)
     except FileNotFoundError:
         raise SettingsError(f"there is no settings file {path}; `headrace init` writes one") from None
     except UnicodeDecodeError as error:
         raise SettingsError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError, SourceError) as error:
+    except OSError as error:
         raise SettingsError(f"{path}: {error}") from error
+    except SourceError as error:
+        given = getattr(error.__cause__, "doc", None)
+        names = [name for name, value in os.environ.items() if name.startswith("HEADRACE_") and value == given]
+        raise SettingsError(f'{", ".join(names) or error}: expected JSON, as in [64, 64] or ["path"]') from error
     except ValidationError as error:
-        raise SettingsError("\n".join(f"{path}: {_explain(fault)}" for fault in error.errors())) from None
+        raise SettingsError(
+            "\n".join(f"{_origin(fault, path)}: {_explain(fault)}" for fault in error.errors())
+        ) from None
     return _anchored(settings, path.absolute().parent)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig")
+    if "\0" in text:
+        raise SettingsError(f"{path} is not UTF-8 text (it may be UTF-16); save it as UTF-8")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
+        line, hint = re.sub(r"(?<=://)[^/]*@", "", line), ""  # A URL may hold a password.
+        if re.search("[\u2018\u2019\u201c-\u201e]", line):
+            hint = '; use straight quotes (") instead of curly ones'
+        elif "\\" in line:
+            hint = f"; {BACKSLASH_HINT}"
+        raise SettingsError(f"{path}: {error}: {line[:200]!r}{hint}") from error
+
+
+def _origin(fault: ErrorDetails, path: Path) -> str:
+    """The variable that gave the wrong value, or else the file."""
+    parts = [str(part).upper() for part in fault["loc"]]
+    names = ("HEADRACE_" + "__".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((name for name in names if os.environ.get(name)), str(path))
 
 
 def _anchored(settings: Settings, folder: Path) -> Settings:
@@ -68,7 +102,8 @@ def _explain(fault: ErrorDetails) -> str:
         return f"{key}: required"
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}".replace(f"{key}: {key}: ", f"{key}: ")
-    return f"{key}: {fault['msg'].replace('Input should be', 'expected')}, got {fault['input']!r}"
+    expected = {"tuple_type": "expected a list in [brackets]", "model_type": "expected a table"}.get(fault["type"])
+    return f"{key}: {expected or fault['msg'].replace('Input should be', 'expected')}, got {fault['input']!r}"
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
