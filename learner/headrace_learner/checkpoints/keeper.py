@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10.0
 _JOURNAL_SECONDS = 1.0
+_SILENT_SECONDS = 30.0
 
 
 class Keeper:
@@ -42,8 +43,15 @@ class Keeper:
             worker.give(partial(self._use, location, None))
 
     def due(self, episodes: int) -> bool:
+        """Call often: it also reports what the background threads cannot."""
         if self._damage:
             raise self._damage
+        for location in self._places:
+            key = f"checkpoints silent {location}"
+            if location.silent_seconds > _SILENT_SECONDS:
+                self._alerts.set(key, f"{location} does not answer, and gets no checkpoints until it does")
+            else:
+                self._alerts.clear(key)
         by_time = time.monotonic() - self._taken_at >= self._settings.interval_seconds
         every = self._settings.interval_episodes
         by_episodes = every is not None and episodes // every > self._episodes // every
@@ -102,6 +110,7 @@ class Keeper:
         try:
             if capture is None:
                 writer.survey()
+                self._alerts.clear(key)
                 return True
             writer.write(capture)
         except Exception as error:  # Whatever one location does, the others and training go on.

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -23,6 +24,13 @@ class LocationError(HeadraceError):
     """A location cannot be reached, read or written. What it holds may be fine."""
 
 
+class Stamp(NamedTuple):
+    """What a listing says of a file. If it changes, so has the file."""
+
+    size: int
+    written: object
+
+
 def locations(settings: Settings) -> list["Location"]:
     """The learner's own folder first. Loops can share a mirror, since each has a folder in it."""
     mirrors = [f"{mirror.rstrip('/')}/{settings.name}" for mirror in settings.checkpoints.mirrors]
@@ -34,9 +42,16 @@ class Location:
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._called_at: float | None = None
 
     def __str__(self) -> str:
         return re.sub(r"(?<=://)[^/]*@", "", self._url)  # A URL may hold a password.
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the call in progress has gone unanswered."""
+        called_at = self._called_at
+        return 0.0 if called_at is None else time.monotonic() - called_at
 
     def ids(self) -> list[CheckpointId]:
         """Newest first."""
@@ -54,8 +69,7 @@ class Location:
         with self._errors():
             self._files.rm_file(self._path(f"{checkpoint}{_SUFFIX}"))
 
-    def objects(self) -> dict[str, int]:
-        """The size of each, by name."""
+    def objects(self) -> dict[str, Stamp]:
         return self._list("objects")
 
     def get(self, ref: Ref) -> bytes:
@@ -83,13 +97,16 @@ class Location:
     def _path(self, name: str) -> str:
         return f"{self._target[1]}/{name}".rstrip("/")
 
-    def _list(self, folder: str) -> dict[str, int]:
+    def _list(self, folder: str) -> dict[str, Stamp]:
         with self._errors():
             try:
                 entries = self._files.ls(self._path(folder), detail=True)
             except FileNotFoundError:
                 return {}
-        return {PurePosixPath(entry["name"]).name: entry["size"] for entry in entries}
+        return {
+            PurePosixPath(entry["name"]).name: Stamp(entry["size"], entry.get("mtime") or entry.get("ETag"))
+            for entry in entries
+        }
 
     def _read(self, name: str) -> bytes:
         with self._errors():
@@ -115,9 +132,12 @@ class Location:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        self._called_at = time.monotonic()
         try:
             yield
         except HeadraceError:
             raise
         except Exception as error:  # Each of fsspec's backends raises its own client's errors.
             raise LocationError(f"{self}: {type(error).__name__}: {error}") from error
+        finally:
+            self._called_at = None

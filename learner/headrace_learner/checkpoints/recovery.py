@@ -65,7 +65,11 @@ def recover(settings: Settings, spaces: Spaces, alerts: Alerts) -> Recovered:
             logger.info("resuming from checkpoint %s in %s (%s)", copy.id, copy.location, summary.position)
             return Recovered(store, summary, snapshot, past_branch, unreachable)
         if store.first_step:
-            # Training starts from step 0, which this store has evicted.
+            alerts.event(
+                "store",
+                f"no checkpoint can be resumed from, and the store in {path} has evicted its first steps. "
+                "It is set aside, and training starts afresh from the topic.",
+            )
             store.close()
             set_aside(path)
             store = ReplayStore(path, spaces)

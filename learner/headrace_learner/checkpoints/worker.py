@@ -1,7 +1,10 @@
 """A background thread for which only the newest job matters."""
 
+import logging
 import threading
 from collections.abc import Callable
+
+logger = logging.getLogger(__name__)
 
 Job = Callable[[], bool]
 
@@ -42,5 +45,9 @@ class Worker:
                 if self._closed:
                     return
                 job, self._next, self._busy = self._next or job, None, True
-            if job and job():
+            try:
+                if job and job():
+                    job = None
+            except Exception:  # If this thread ended while busy, `wait` would never return.
+                logger.exception("a checkpoint was given up")
                 job = None

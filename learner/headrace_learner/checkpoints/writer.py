@@ -9,7 +9,7 @@ import msgspec
 
 from headrace_learner.checkpoints import contents
 from headrace_learner.checkpoints.contents import Priorities
-from headrace_learner.checkpoints.location import Location
+from headrace_learner.checkpoints.location import Location, Stamp
 from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref, Segment, Summary
 from headrace_learner.checkpoints.retention import to_keep
 from headrace_learner.replay.blocks import Block
@@ -36,7 +36,7 @@ class Capture(NamedTuple):
 class Writer:
     def __init__(self, location: Location, store: ReplayStore, settings: CheckpointSettings) -> None:
         self._location, self._store, self._settings = location, store, settings
-        self._sizes: dict[str, int] = {}
+        self._stamps: dict[str, Stamp] = {}
         # Objects that this process has read back, longest ago first.
         self._verified: dict[Ref, None] = {}
         self._segments: list[Segment] | None = None
@@ -58,10 +58,7 @@ class Writer:
     def write(self, capture: Capture) -> None:
         """Returns once every object and the manifest have been read back; only then is anything pruned."""
         self.survey()
-        self._sizes = self._location.objects()
-        # Each checkpoint reads one old object again, so that slow damage is found and mended.
-        if self._verified:
-            del self._verified[next(iter(self._verified))]
+        self._choose_what_to_verify()
         checkpoint = Checkpoint(
             summary=capture.summary,
             segments=self._write_segments(capture.summary),
@@ -71,7 +68,20 @@ class Writer:
         )
         self._location.write(checkpoint)
         self._verified = dict.fromkeys(filter(set(checkpoint.refs).__contains__, self._verified))
+        self._stamps = self._location.objects()
         self._prune(capture.summary.id)
+
+    def _choose_what_to_verify(self) -> None:
+        """Objects that have been touched are read again, and so is one old one, for damage that leaves no trace."""
+        before, self._stamps = self._stamps, self._location.objects()
+        trusted = [
+            ref
+            for ref in self._verified
+            if (stamp := self._stamps.get(ref.sha256))
+            and stamp.size == ref.size
+            and before.get(ref.sha256, stamp) == stamp
+        ]
+        self._verified = dict.fromkeys(trusted[1:])
 
     def _write_segments(self, summary: Summary) -> tuple[Segment, ...]:
         first, head = summary.progress.first_step, summary.totals.head
@@ -112,18 +122,17 @@ class Writer:
 
     def _put(self, data: bytes) -> Ref:
         ref = Ref(hashlib.sha256(data).hexdigest(), len(data))
-        if ref.sha256 not in self._sizes or not self._intact(ref):
+        if ref not in self._verified and not (ref.sha256 in self._stamps and self._intact(ref)):
             self._location.put(ref, data)
-            self._sizes[ref.sha256], self._verified[ref] = ref.size, None
+            self._verified[ref] = None
         return ref
 
     def _intact(self, ref: Ref) -> bool:
-        if ref not in self._verified or self._sizes.get(ref.sha256) != ref.size:
+        if ref not in self._verified:
             try:
                 self._location.get(ref)
             except MalformedError as error:
                 logger.error("%s; the new checkpoint gets its own copy", error)
-                self._verified.pop(ref, None)
                 return False
             self._verified[ref] = None
         return True
@@ -136,5 +145,5 @@ class Writer:
             self._location.delete(name)
         self.known = {name: checkpoint for name, checkpoint in self.known.items() if name in kept}
         needed = {ref.sha256 for checkpoint in self.known.values() for ref in checkpoint.refs}
-        for stray in self._sizes.keys() - needed:
+        for stray in self._stamps.keys() - needed:
             self._location.discard(stray)
