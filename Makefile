@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test lint chaos soak bench bench-scale lock
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
@@ -15,6 +15,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos soak: .venv/installed
+	$(BIN)/python -m tests.long.$@ $(ARGS)
+
+bench-scale: .venv/installed
+	$(BIN)/python -m benchmarks.scale
 
 bench: .venv/installed
 	$(INSTALL) --quiet --group bench

@@ -1,15 +1,19 @@
 """A loop under a name of its own, driven through the command line as users drive it."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import uuid
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import tomli_w
 
 from headrace_agents import Agent
+from headrace_infra.broker.server import LocalBroker
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.processes import Child
 from headrace_infra.reading import PartitionReader, Tail
@@ -135,3 +139,14 @@ class Loop:
             return np.concatenate([np.empty(0, store.dtype), *store.rows(span)])
 
         return beside_learner(store_path(self.settings), read)
+
+
+@contextmanager
+def running_loop(**sections):
+    """A started learner with a broker of its own, for long runs and benchmarks."""
+    with tempfile.TemporaryDirectory() as name, LocalBroker(Path(name, "kafka")) as broker:
+        os.environ["HEADRACE_STATE_DIR"] = str(Path(name, "agent-state"))
+        with Loop(Path(name), broker.bootstrap_servers) as loop:
+            loop.configure(**sections)
+            loop.start()
+            yield loop

@@ -1,0 +1,98 @@
+"""Checks the GPU path against the CPU's numbers, learns a small task on it and times updates. Needs no broker.
+
+    python benchmarks/gpu.py [--device cuda:1]
+
+With `--device cpu` it runs the same checks on the CPU alone, which tests this script and not a GPU.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+# So that it runs from a bare checkout, on a machine where Headrace is not installed.
+sys.path[:0] = [str(_ROOT / part) for part in ("", "schemas", "infra", "agents", "learner")]
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+
+from benchmarks.measuring import rate, rounds_of, spread, synthetic_steps, trainer_on  # noqa: E402
+from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER  # noqa: E402
+from headrace_learner.settings import TrainingSettings  # noqa: E402
+from headrace_learner.training import devices  # noqa: E402
+from headrace_schemas.errors import HeadraceError  # noqa: E402
+from headrace_schemas.spaces import Spaces  # noqa: E402
+
+SPACES = Spaces.of((8,), 2)
+STEPS = synthetic_steps(SPACES, 50_000)
+REPLAYS = {"prioritized": {}, "uniform": {"priority_exponent": 0}, "rotating": {"memory_mb": 1}}
+
+
+def trained(device, kernel, replay, rounds, updates=8):
+    trainer = trainer_on(STEPS, SPACES, {"replay": replay}, device, kernel)
+    for _ in range(rounds):
+        trainer.train(updates)
+    return trainer
+
+
+def weights(trainer):
+    return trainer.snapshot().algorithm["online"]
+
+
+def matches_cpu(device, kernel, replay):
+    """One round, since rounding changes priorities, and with them later draws."""
+    start, expected = (weights(trained("cpu", EAGER, replay, rounds)) for rounds in (0, 1))
+    error = np.linalg.norm(weights(trained(device, kernel, replay, 1)) - expected) / np.linalg.norm(expected - start)
+    return error < 0.01, f"differs from the CPU by {error:.1e} of the distance that the weights moved"
+
+
+def resumes_exactly(device, kernel, replay):
+    whole, half, resumed = (trained(device, kernel, replay, rounds) for rounds in (6, 3, 0))
+    resumed.restore(half.snapshot())
+    for _ in range(3):
+        resumed.train(8)
+    return np.array_equal(weights(whole), weights(resumed)), "6 rounds against 3, a restore and 3, bit for bit"
+
+
+def learns(device, kernel):
+    trainer = trainer_on(STEPS, SPACES, {"algorithm": {"gamma": 0.5}}, device, kernel)
+    for _ in range(30):
+        trainer.train(32)
+    observations = torch.randn(2000, 8, generator=torch.Generator().manual_seed(1))
+    right = (trainer.algorithm.policy(observations.to(device)).cpu() == (observations[:, 0] > 0)).float().mean()
+    return bool(right > 0.9), f"{right:.1%} of fresh actions are right"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--checks-only", action="store_true", help="leave out the timings")
+    options = parser.parse_args()
+    try:
+        device = devices.choose_device(TrainingSettings(device=options.device))
+    except HeadraceError as error:
+        sys.exit(str(error))
+    kernels = [EAGER, CUDA_GRAPH] if device.type == "cuda" else [EAGER]
+    print(f"{devices.describe(device)}, torch {torch.__version__}")
+
+    results = {}
+    for kernel in kernels:
+        for name, replay in REPLAYS.items():
+            results[f"{kernel}, {name}, numbers"] = matches_cpu(device, kernel, replay)
+            results[f"{kernel}, {name}, resume"] = resumes_exactly(device, kernel, replay)
+        results[f"{kernel}, learning"] = learns(device, kernel)
+    for name, (passed, detail) in results.items():
+        print(f"{'ok  ' if passed else 'FAIL'} {name}: {detail}")
+
+    for width, batch in [] if options.checks_only else [(64, 128), (256, 256), (1024, 1024)]:
+        for where, kernel in dict.fromkeys([(torch.device("cpu"), EAGER), *((device, kernel) for kernel in kernels)]):
+            recipe = {"algorithm": {"hidden": [width, width], "batch_size": batch}}
+            work = rounds_of(trainer_on(STEPS, SPACES, recipe, where, kernel))
+            work()
+            rates = [rate(work) for _ in range(3)]
+            print(f"{width}×{width}, batch {batch}, {where.type} {kernel}: {spread(rates)} updates/s")
+    sys.exit(0 if all(passed for passed, _ in results.values()) else 1)
+
+
+if __name__ == "__main__":
+    main()
