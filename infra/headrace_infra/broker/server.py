@@ -4,6 +4,7 @@ import base64
 import os
 import socket
 import subprocess
+import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
@@ -62,7 +63,12 @@ class LocalBroker:
 
     def start(self) -> None:
         """Returns once the broker answers."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if "," in str(self._folder):
+            raise HeadraceError(f"Kafka cannot keep its data in a path with a comma: {self._folder}")
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise HeadraceError(f"Kafka cannot keep its data in {self._folder}: {error.strerror}") from error
         with ExitStack() as stack:
             try:
                 stack.enter_context(FileLock(self._folder / "lock", timeout=0))
@@ -74,7 +80,7 @@ class LocalBroker:
             properties.write_text(self._properties(), encoding="ascii")
             if not (self._folder / "topics" / "meta.properties").exists():
                 _format(java, properties)
-            self.child = Child([*java, "kafka.Kafka", properties], self._folder / "kafka.log")
+            self.child = Child([*java, "kafka.Kafka", properties], self._folder / "kafka.log", _environment())
             stack.callback(self.child.stop)
             self._await_answer()
             self._running = stack.pop_all()
@@ -85,8 +91,6 @@ class LocalBroker:
     def _properties(self) -> str:
         while (controller := free_port()) == self.port:
             pass
-        if "," in str(self._folder):
-            raise HeadraceError(f"Kafka cannot keep its data in a path with a comma: {self._folder}")
         settings = {
             "process.roles": "broker,controller",
             "node.id": 1,
@@ -126,9 +130,15 @@ class LocalBroker:
 def _format(java: list[str | Path], properties: Path) -> None:
     cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
     command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "-c", properties]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=_START_SECONDS)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=_START_SECONDS, env=_environment())
     if result.returncode:
         raise HeadraceError(f"cannot set up Kafka's folder:\n{result.stdout}{result.stderr}")
+
+
+def _environment() -> dict[str, str]:
+    """On Linux, Java encodes file names by the locale, and in the C locale it can open only ASCII ones."""
+    utf8 = sys.platform == "linux" and sys.getfilesystemencoding() == "utf-8"
+    return os.environ | ({"LC_ALL": "C.UTF-8"} if utf8 else {})
 
 
 def _escape(text: str) -> str:
