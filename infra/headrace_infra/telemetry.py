@@ -4,8 +4,9 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, Literal
 
@@ -19,16 +20,38 @@ logger = logging.getLogger(__name__)
 MAX_LINKS = 128
 _EXIT_SECONDS = 2.0
 _PROPAGATOR = TraceContextTextMapPropagator()
+_failed = threading.Event()
+_closers: list[tuple[threading.Event, threading.Thread]] = []
 
 
+@contextmanager
 def span(
     name: str,
     attributes: dict[str, Any],
     links: Iterable[SpanContext] = (),
     kind: SpanKind = SpanKind.INTERNAL,
-) -> AbstractContextManager[Span]:
+) -> Iterator[Span]:
+    """The block runs even if tracing fails: samplers and span processors are the host's code."""
     valid = [Link(context) for context in links if context.is_valid]
-    return _tracer().start_as_current_span(name, kind=kind, attributes=attributes, links=valid)
+    started: Span = trace.INVALID_SPAN
+    with _tolerating_failure():
+        started = _tracer().start_span(name, kind=kind, attributes=attributes, links=valid)
+    try:
+        with trace.use_span(started):
+            yield started
+    finally:
+        with _tolerating_failure():
+            started.end()
+
+
+@contextmanager
+def _tolerating_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if not _failed.is_set():
+            _failed.set()
+            logger.exception("tracing failed, and work goes on without the span; later failures are not logged")
 
 
 def kafka_span(
@@ -59,6 +82,15 @@ def context_of(message: Message) -> SpanContext:
     headers = dict(message.headers() or ())
     carrier = {key: value.decode("ascii", "replace") for key, value in headers.items() if type(value) is bytes}
     return trace.get_current_span(_PROPAGATOR.extract(carrier)).get_span_context()
+
+
+def finish() -> None:
+    """Export the last spans of Headrace's own provider, waiting only briefly for the collector."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _closers:
+        exiting, closer = _closers.pop()
+        exiting.set()
+        closer.join(max(0.0, deadline - time.monotonic()))
 
 
 def _tracer() -> trace.Tracer:
@@ -102,10 +134,15 @@ def _own_provider() -> TracerProvider | None:
 
     closer = threading.Thread(target=shut_down, daemon=True)
     closer.start()
-    atexit.register(closer.join, _EXIT_SECONDS)
-    atexit.register(exiting.set)
+    _closers.append((exiting, closer))
     return provider
 
 
 def _otlp_variable(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+# Exit hooks run last to first, so the spans of those that importers register are still exported.
+atexit.register(finish)
+# A fork does not copy the thread that `finish` waits for.
+os.register_at_fork(after_in_child=_own_provider.cache_clear)
