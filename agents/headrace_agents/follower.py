@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 from headrace_agents.policy import Policy
 from headrace_agents.serving import PolicyCache, Serving
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 _PATIENCE_SECONDS = 2.0
+_FETCH_SECONDS = 0.25
+_REFETCH_SECONDS = 1.0
 _MAX_PENDING = 16
 
 
@@ -28,9 +31,11 @@ class Follower:
     serving: Serving
 
     def __init__(self, cluster: Cluster, topics: Topics, cache: PolicyCache, serving: Serving | None = None) -> None:
-        self._topics, self._cache = topics, cache
+        self._cluster, self._topics, self._cache = cluster, topics, cache
         self._rollouts = Tail(cluster, topics.rollout, Rollout)
         self._versions = PartitionReader(cluster, topics.policies)
+        self._topic_id: str | None = None
+        self._refetch_at = 0.0
         self._rank = (0, 0)
         self._live: VersionRef | None = None
         self._pending: list[Arrival[Rollout]] = []
@@ -66,7 +71,7 @@ class Follower:
                 self._step()
             except Exception as error:  # Whatever happens here, the agent goes on with the version it has.
                 self._report(error)
-                self._stop.wait(0 if isinstance(error, MalformedError) else _RETRY_SECONDS)
+                self._stop.wait(_RETRY_SECONDS)
         self._rollouts.close()
         self._versions.close()
 
@@ -78,19 +83,36 @@ class Follower:
 
     def _step(self) -> None:
         arrivals = self._rollouts.poll(_POLL_SECONDS)
+        if self._topic_id != self._rollouts.topic_id:
+            self._start_over()
         self._pending = sorted(self._pending + arrivals, key=_rank)[-_MAX_PENDING:]
-        # The highest record is tried first. If it is refused, the one below it gets its turn.
-        if self._pending and _rank(self._pending[-1]) > self._rank:
+        if arrivals or time.monotonic() >= self._refetch_at:
+            self._apply_best()
+            self._refetch_at = time.monotonic() + _REFETCH_SECONDS
+        if self._ready.is_set():
+            self._cache.save(self.serving)
+        elif not (self._refused or self._pending):
+            self._problem = "the learner has not published one yet"
+
+    def _start_over(self) -> None:
+        """Epochs, versions and offsets all count from the start again in a new loop's topics."""
+        if self._topic_id is not None:
+            stale, self._versions = self._versions, PartitionReader(self._cluster, self._topics.policies)
+            stale.close()
+        self._topic_id, self._rank, self._live, self._pending = self._rollouts.topic_id, (0, 0), None, []
+
+    def _apply_best(self) -> None:
+        """The highest record is tried first. If it is refused or its version is not there, the next has its turn."""
+        unavailable: list[Arrival[Rollout]] = []
+        while self._pending and _rank(self._pending[-1]) > self._rank and not self._stop.is_set():
             arrival = self._pending.pop()
             try:
                 self._apply(arrival)
-            except UnavailableError:
-                self._pending.append(arrival)
-                raise
-        if self._ready.is_set():
-            self._cache.save(self.serving)
-        elif not self._refused:
-            self._problem = "the learner has not published one yet"
+            except Exception as error:
+                self._report(error)
+                if isinstance(error, UnavailableError):
+                    unavailable.append(arrival)
+        self._pending = unavailable
 
     def _apply(self, arrival: Arrival[Rollout]) -> None:
         rollout = arrival.record
@@ -99,8 +121,10 @@ class Follower:
         with telemetry.kafka_span("apply", "process", self._topics.rollout, attributes, links):
             if not 0 <= rollout.exploration <= 1:
                 raise MalformedError(f"rollout {rollout.number} has exploration {rollout.exploration}")
-            same = rollout.live == self._live
-            policy = self.serving.policy if same else Policy(policies.fetch(self._versions, rollout.live))
+            if rollout.live == self._live:
+                policy = self.serving.policy
+            else:
+                policy = Policy(policies.fetch(self._versions, rollout.live, _FETCH_SECONDS))
             with self._swap_lock:
                 if self._ready.is_set() and policy.spaces != self.serving.policy.spaces:
                     raise MalformedError(f"version {policy.version} is for other spaces ({policy.spaces})")

@@ -21,6 +21,8 @@ def open_session(onnx: bytes) -> Any:
     # An agent is a guest in someone's service: no thread pool, and no spinning on its cores.
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    # Left to guess, onnxruntime also takes a format of its own, which `screen` cannot read.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
     return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
 
 
@@ -37,11 +39,16 @@ class Policy:
             screen(model.onnx)
             self._run = open_session(model.onnx).run
             # The first call is slow, and better spent here than in `act`.
-            trial = self.greedy(bytes(2 * 4 * spaces.observation_size))
+            self._try_out(1)
+            self._try_out(2)
         except Exception as error:  # The errors of onnxruntime and protobuf share no narrower base.
             raise MalformedError(f"version {self.version} is refused: {error}") from error
-        if trial.shape != (2,) or trial.dtype != np.int64 or not 0 <= min(trial) <= max(trial) < spaces.action.n:
-            raise MalformedError(f"version {self.version} gives {trial!r} for two observations, not two actions")
+
+    def _try_out(self, count: int) -> None:
+        trial = self.greedy(bytes(count * 4 * self.spaces.observation_size))
+        choices = self.spaces.action.n
+        if trial.shape != (count,) or trial.dtype != np.int64 or not 0 <= min(trial) <= max(trial) < choices:
+            raise MalformedError(f"expected {count} int64 actions from 0 to {choices - 1}, got {trial!r}")
 
     def greedy(self, observations: bytes) -> NDArray[np.int64]:
         """The best action for each of some float32 observations, laid end to end."""

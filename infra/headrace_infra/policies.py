@@ -27,9 +27,11 @@ def split(model: Model) -> Iterator[PolicyVersion]:
         yield PolicyVersion(model.manifest, part, len(starts), model.onnx[start : start + PART_BYTES])
 
 
-def fetch(reader: PartitionReader, ref: VersionRef) -> Model:
+def fetch(reader: PartitionReader, ref: VersionRef, patience_seconds: float = TIMEOUT_SECONDS) -> Model:
     """Read a version, and check it against its manifest."""
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+    if ref.offset < 0:
+        raise MalformedError(f"version {ref.version} cannot be at offset {ref.offset}")
+    deadline = time.monotonic() + patience_seconds
     # The commit marker can reach the rollout topic a moment before it reaches this one.
     while not (parts := _parts(reader, ref)):
         if time.monotonic() > deadline:

@@ -3,15 +3,20 @@
 import logging
 import time
 from collections.abc import Generator
-from typing import Generic, NamedTuple, Self
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, Self
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message, TopicPartition
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.provision import ask_about, facts_from
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import RecordT, decode
 
 logger = logging.getLogger(__name__)
+
+_IDENTIFY_SECONDS = 2.0
 
 
 class OffsetGoneError(HeadraceError):
@@ -118,14 +123,22 @@ class Tail(Generic[RecordT]):
     def __init__(self, cluster: Cluster, topic: str, kind: type[RecordT]) -> None:
         self._cluster, self._topic, self._kind = cluster, topic, kind
         self._consumer = cluster.consumer()
+        self._admin = cluster.admin()
         self._assigned = False
+        self._question: Future[Any] | None = None
+        self._ask_at = 0.0
+        self.topic_id: str | None = None
+        """Of the topic that the last arrivals came from. It changes if the topic is deleted and made again."""
 
     def close(self) -> None:
         self._consumer.close()
+        # An admin client has no `close`: its threads end with its last reference.
+        with suppress(AttributeError):
+            del self._admin
 
     def poll(self, timeout_seconds: float) -> list[Arrival[RecordT]]:
         """What arrived since the last call; at first, the newest record. Raises `UnavailableError`."""
-        if not self._assigned:
+        if not self._assigned or self._replaced():
             return self._start()
         if (first := self._consumer.poll(timeout_seconds)) is None:
             return []
@@ -137,9 +150,30 @@ class Tail(Generic[RecordT]):
                 arrivals.append(Arrival(record, message))
         return arrivals
 
+    def _replaced(self) -> bool:
+        """A consumer keeps its offset when its topic is made again, and so skips records or stalls."""
+        if self._question is None and time.monotonic() >= self._ask_at:
+            self._question = ask_about(self._admin, self._topic)
+        if self._question is None or not self._question.done():
+            return False
+        answer, self._question, self._ask_at = self._question, None, time.monotonic() + _IDENTIFY_SECONDS
+        try:
+            return facts_from(answer, self._topic).id != self.topic_id
+        except UnavailableError:
+            return False
+
     def _start(self) -> list[Arrival[RecordT]]:
+        self._assigned, self._question = False, None
         with PartitionReader(self._cluster, self._topic, timeout_seconds=2.0) as reader:
+            # This says best what is wrong with the address or the name.
+            reader.bounds()
+            topic_id = facts_from(ask_about(self._admin, self._topic), self._topic).id
             found = reader.newest(self._kind)
+        if self.topic_id not in (None, topic_id):
+            logger.warning("%s was deleted and made again: following the new topic", self._topic)
+            stale, self._consumer = self._consumer, self._cluster.consumer()
+            stale.close()
+        self.topic_id, self._ask_at = topic_id, time.monotonic() + _IDENTIFY_SECONDS
         start = offset_of(found[1]) + 1 if found else OFFSET_BEGINNING
         self._consumer.assign([TopicPartition(self._topic, 0, start)])
         self._assigned = True
