@@ -4,6 +4,7 @@ import logging
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
@@ -22,10 +23,17 @@ _FLYING_BYTES = 8 * 2**20
 _REPORT_SECONDS = 10.0
 
 
-class Courier:
-    """Used by one thread. A message is queued, then in flight, until `settle(name, delivered)` is called."""
+class Fate(Enum):
+    ACKNOWLEDGED = auto()
+    LOST = auto()
+    LEFT = auto()
+    """In the spool, for a later release to send."""
 
-    def __init__(self, cluster: Cluster, topic: str, spool: Spool, settle: Callable[[str, bool], None]) -> None:
+
+class Courier:
+    """Used by one thread. A message is queued, then in flight, until `settle(name, fate)` is called."""
+
+    def __init__(self, cluster: Cluster, topic: str, spool: Spool, settle: Callable[[str, Fate], None]) -> None:
         self._cluster, self._topic, self._spool, self._settle = cluster, topic, spool, settle
         self._producer = self._connect()
         self._queue: deque[str] = deque()
@@ -36,6 +44,8 @@ class Courier:
         self._memory_bytes = 0
         self._moved_at = self._resume_at = self._report_at = time.monotonic()
         self._unreported_loss = 0
+        self._spool_error: str | None = None
+        self._respool_at = 0.0
         self._warned = False
         self._refusal: str | None = None
         self.offsets: dict[int, int] = {}
@@ -69,9 +79,10 @@ class Courier:
             self._producer.poll(wait_seconds if self.busy else 0)
         except KafkaException as error:
             self._refused(error.args[0])
-            if error.args[0].fatal():
+            if error.args[0].fatal() or error.args[0].code() == KafkaError._FATAL:
                 self._reconnect()
-        self._spill(0.0 if self.stalled else STALL_SECONDS, MEMORY_BYTES)
+        finally:
+            self._spill(0.0 if self.stalled else STALL_SECONDS, MEMORY_BYTES)
         if self.stalled != self._warned:
             self._warned = self.stalled
             if self._warned:
@@ -79,11 +90,13 @@ class Courier:
 
     def close(self) -> None:
         """Whatever is still in memory goes to the spool, or is counted as lost."""
-        self._producer.purge(blocking=False)
         self._flying.clear()
-        self._report_at = 0.0
-        self._spill(0.0, 0)
-        self._spool.close()
+        self._report_at = self._respool_at = 0.0
+        try:
+            self._spill(0.0, 0)
+        finally:
+            self._spool.close()
+        self._producer.purge(blocking=False)
         # Pending callbacks refer to this object, a cycle that would keep the client's threads alive.
         self._producer.flush(1.0)
         del self._producer
@@ -117,13 +130,18 @@ class Courier:
             return self._memory[name][0]
         try:
             return self._spool.read(name)
-        except (NewerFormatError, OSError) as error:
+        except NewerFormatError as error:
             logger.error("left %d spooled steps unsent: %s", steps_in(name), error)
             self._spool.leave(name)
+            self._settle(name, Fate.LEFT)
+        except OSError as error:
+            logger.error("cannot read %d spooled steps, which count as lost: %s", steps_in(name), error)
+            self._spool.leave(name)
+            self._settle(name, Fate.LOST)
         except MalformedError as error:
             logger.error("lost %d spooled steps: %s", steps_in(name), error)
             self._spool.remove(name)
-        self._settle(name, False)
+            self._settle(name, Fate.LOST)
         return None
 
     def _delivered(self, name: str, error: KafkaError | None, message: Message) -> None:
@@ -138,36 +156,42 @@ class Courier:
         self.offsets = self.offsets | {message.partition() or 0: offset_of(message) + 1}
         self._forget(name)
         self._spool.remove(name)
-        self._settle(name, True)
+        self._settle(name, Fate.ACKNOWLEDGED)
 
     def _refused(self, error: KafkaError) -> None:
         self._resume_at = time.monotonic() + STALL_SECONDS
         self._refusal = f"Kafka refuses steps for {self._topic} ({error.str()})"
 
     def _spill(self, age_seconds: float, memory_bytes: int) -> None:
-        while self._memory:
+        while self._memory and time.monotonic() >= self._respool_at:
             name, (message, sealed_at) = next(iter(self._memory.items()))
             if time.monotonic() - sealed_at < age_seconds and self._memory_bytes <= memory_bytes:
-                return
-            try:
-                self._spool.write(name, message)
-            except OSError as error:
-                self._drop_newest(memory_bytes, error)
-                return
+                break
+            self._write(name, message)
+        self._drop_newest(memory_bytes)
+        if self._unreported_loss and time.monotonic() >= self._report_at:
+            logger.error("lost %d steps: %s, and %s", self._unreported_loss, self.problem, self._spool_error)
+            self._unreported_loss, self._report_at = 0, time.monotonic() + _REPORT_SECONDS
+
+    def _write(self, name: str, message: Sealed) -> None:
+        try:
+            self._spool.write(name, message)
+        except Exception as error:  # Whatever the cause, memory has to stay bounded and loss counted.
+            if time.monotonic() - self._respool_at > _REPORT_SECONDS:
+                logger.error("cannot write to %s, so steps wait in memory: %s", self._spool.folder, error)
+            self._spool_error, self._respool_at = str(error), time.monotonic() + STALL_SECONDS
+        else:
             self._forget(name)
 
-    def _drop_newest(self, memory_bytes: int, cause: OSError) -> None:
+    def _drop_newest(self, memory_bytes: int) -> None:
         while self._memory_bytes > memory_bytes and (name := next(reversed(self._memory))) not in self._flying:
             if self._queue and self._queue[-1] == name:
                 self._queue.pop()
             elif name in self._queue:
                 self._queue.remove(name)
             self._forget(name)
-            self._settle(name, False)
+            self._settle(name, Fate.LOST)
             self._unreported_loss += steps_in(name)
-        if self._unreported_loss and time.monotonic() >= self._report_at:
-            logger.error("lost %d steps: %s, and %s", self._unreported_loss, self.problem, cause)
-            self._unreported_loss, self._report_at = 0, time.monotonic() + _REPORT_SECONDS
 
     def _forget(self, name: str) -> None:
         if held := self._memory.pop(name, None):

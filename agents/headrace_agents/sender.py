@@ -5,22 +5,25 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace_agents.courier import MEMORY_BYTES, STALL_SECONDS, Courier
+from headrace_agents.courier import MEMORY_BYTES, STALL_SECONDS, Courier, Fate
 from headrace_agents.spool import Sealed, Spool, message_name, steps_in
 from headrace_infra import telemetry
 from headrace_infra.kafka import Cluster
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import now_micros
+from headrace_schemas.steps import Steps
 from headrace_schemas.transitions import TransitionCodec
 
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 0.02
 _ADOPT_SECONDS = 5.0
+_REPORT_SECONDS = 10.0
 
 
 class DeliveryError(HeadraceError):
@@ -43,7 +46,8 @@ class Sender:
         self.courier = Courier(cluster, topic, spool, self._settle)
         self._producer_id = os.urandom(16)
         self._sequence = 0
-        self._lock = threading.Lock()
+        # Reentrant, since a signal handler that closes the agent may interrupt `add`.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._rows = bytearray()
         self._closed = False
@@ -52,6 +56,7 @@ class Sender:
         self._adopted = self._acknowledged = self._lost = self._reported_lost = 0
         self._unsettled: OrderedDict[str, int] = OrderedDict()
         self._hurry, self._stop = threading.Event(), threading.Event()
+        self._sealed_at = self._adopted_at = self._report_at = time.monotonic()
         self._adopt()
         self._thread = threading.Thread(target=self._run, name="headrace-sender", daemon=True)
         self._thread.start()
@@ -87,6 +92,7 @@ class Sender:
         with self._lock:
             if was_open := not self._closed:
                 self._closed = True
+                self._changed.notify_all()
         if was_open:
             self._drain(timeout_seconds)
             self._stop.set()
@@ -114,23 +120,41 @@ class Sender:
             )
 
     def _run(self) -> None:
-        sealed_at = adopted_at = time.monotonic()
         while not self._stop.is_set():
-            stalled = self.courier.stalled
-            if stalled or not self.courier.busy:
-                self._hurry.wait(_LINGER_SECONDS)
-            # In an outage each message becomes a file, so there are fewer and larger ones.
-            linger = STALL_SECONDS if stalled else _LINGER_SECONDS
-            if self._hurry.is_set() or time.monotonic() - sealed_at >= linger:
-                self._hurry.clear()
-                sealed_at = time.monotonic()
-                self._seal()
-                if sealed_at - adopted_at >= _ADOPT_SECONDS and not self.courier.busy:
-                    adopted_at = sealed_at
-                    self._adopt()
-            self.courier.step(0 if stalled else _LINGER_SECONDS / 4)
-        self._seal()
-        self.courier.close()
+            for task in (self._collect, self._deliver):
+                if not self._survive(task):
+                    self._stop.wait(_LINGER_SECONDS)
+        self._report_at = 0.0
+        self._survive(self._seal)
+        self._survive(self.courier.close)
+
+    def _survive(self, task: Callable[[], None]) -> bool:
+        """Without this thread, steps would pile up until `add` blocked for ever."""
+        try:
+            task()
+        except BaseException:
+            if time.monotonic() >= self._report_at:
+                self._report_at = time.monotonic() + _REPORT_SECONDS
+                logger.exception("unexpected failure in sending steps; %d are lost so far", self._lost)
+            return False
+        return True
+
+    def _collect(self) -> None:
+        stalled = self.courier.stalled
+        if stalled or not self.courier.busy:
+            self._hurry.wait(_LINGER_SECONDS)
+        now = time.monotonic()
+        # In an outage each message becomes a file, so there are fewer and larger ones.
+        if self._hurry.is_set() or now - self._sealed_at >= (STALL_SECONDS if stalled else _LINGER_SECONDS):
+            self._hurry.clear()
+            self._sealed_at = now
+            self._seal()
+        if now - self._adopted_at >= _ADOPT_SECONDS and not stalled:
+            self._adopted_at = now
+            self._adopt()
+
+    def _deliver(self) -> None:
+        self.courier.step(0 if self.courier.stalled else _LINGER_SECONDS / 4)
 
     def _seal(self) -> None:
         with self._lock:
@@ -139,6 +163,15 @@ class Sender:
             steps, self._rows = np.frombuffer(self._rows, self._codec.dtype), bytearray()
             self._taken += len(steps)
             self._changed.notify_all()
+        try:
+            self._hand_over(steps)
+        finally:
+            with self._lock:
+                self._lost += self._taken - self._numbered
+                self._numbered = self._taken
+                self._changed.notify_all()
+
+    def _hand_over(self, steps: Steps) -> None:
         attributes = {"headrace.agent": self._agent, "headrace.steps": len(steps)}
         with telemetry.kafka_span("send", "send", self._topic, attributes):
             headers = telemetry.current_headers()
@@ -165,11 +198,11 @@ class Sender:
         if names:
             logger.info("sending %d steps that an earlier agent left in the spool", steps)
 
-    def _settle(self, name: str, delivered: bool) -> None:
+    def _settle(self, name: str, fate: Fate) -> None:
         with self._lock:
             del self._unsettled[name]
-            if delivered:
+            if fate is Fate.ACKNOWLEDGED:
                 self._acknowledged += steps_in(name)
-            else:
+            elif fate is Fate.LOST:
                 self._lost += steps_in(name)
             self._changed.notify_all()

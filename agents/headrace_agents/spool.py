@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import re
-import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -91,7 +90,11 @@ class Spool:
                     if _FILE_NAME.fullmatch(file.name):
                         self._count(file.name, file.rename(self.folder / file.name).stat().st_size)
                         names.append(file.name)
-                shutil.rmtree(folder)
+                    elif file.match(".*.tmp"):
+                        file.unlink()
+                # Anything else may be a later release's, and stays.
+                if not any(folder.iterdir()):
+                    folder.rmdir()
             except FileNotFoundError:
                 pass  # Another process adopted the folder between the listing and the lock.
             except OSError as error:
