@@ -51,9 +51,15 @@ class Agent:
             raise checks.refuse("agent_id", f"up to {_MAX_AGENT_ID_CHARACTERS} printable characters", agent_id)
         if not isinstance(spool_bytes, int | float) or not spool_bytes >= 0:
             raise checks.refuse("spool_bytes", "a number that is 0 or more", spool_bytes)
+        if not isinstance(state_dir, str | os.PathLike | None):
+            raise checks.refuse("state_dir", "a path", state_dir)
+        try:
+            topics = Topics(name)
+        except ValueError as error:
+            raise checks.InputError(str(error)) from None
         folder = Path(state_dir or folders.state_dir()).absolute()
-        options = Options(Cluster(bootstrap_servers), Topics(name), agent_id, folder, spool_bytes, seed)
-        self._connection = Connection(options, timeout_seconds)
+        options = Options(Cluster(bootstrap_servers), topics, agent_id, folder, spool_bytes, checks.seed(seed))
+        self._connection = Connection(options, checks.seconds(timeout_seconds))
         self.spaces = self._parts.follower.serving.policy.spaces
 
     @property
@@ -88,11 +94,11 @@ class Agent:
 
     def flush(self, timeout_seconds: float = 30.0) -> None:
         """Return once Kafka has acknowledged every step so far, or raise `DeliveryError`."""
-        self._parts.sender.flush(timeout_seconds)
+        self._parts.sender.flush(checks.seconds(timeout_seconds))
 
     def close(self, timeout_seconds: float = CLOSE_SECONDS) -> Delivery:
         """Flush and stop. What Kafka does not take in time stays in the spool, and is logged and returned."""
-        return self._connection.close(timeout_seconds)
+        return self._connection.close(checks.seconds(timeout_seconds))
 
     async def aflush(self, timeout_seconds: float = 30.0) -> None:
         """`flush`, without blocking the event loop."""
@@ -120,4 +126,4 @@ class Agent:
 
     @property
     def _parts(self) -> Parts:
-        return self._connection.parts or self._connection.revive()
+        return self._connection.parts or self._connection.closed or self._connection.revive()

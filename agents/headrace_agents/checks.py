@@ -3,6 +3,7 @@
 import math
 import operator
 import reprlib
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,8 @@ _FINITE = f"finite and within ±{MAX_MAGNITUDE:g}"
 _MAX_SQUARE = MAX_MAGNITUDE**2
 # Anything less is 0 in float32.
 _LEAST_PROBABILITY = 1e-45
+# `float` would take these.
+_NOT_NUMBERS = (str, bytes, bytearray, np.complexfloating)
 
 
 class InputError(HeadraceError, ValueError):
@@ -31,7 +34,7 @@ def array(field: str, value: object, shape: tuple[int, ...], kinds: str = "fiub"
     """`kinds` are numpy's letters for the types allowed."""
     try:
         values = np.asarray(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         values = None
     if values is None or values.dtype.kind not in kinds:
         raise refuse(field, f"{'numbers' if 'f' in kinds else 'integers'} of shape {shape}", value)
@@ -115,9 +118,22 @@ def flag(field: str, value: Any) -> bool:
     return bool(value)
 
 
+def seconds(value: object) -> float:
+    if not (number := _number(value)) >= 0:
+        raise refuse("timeout_seconds", "a number that is 0 or more", value)
+    return min(number, threading.TIMEOUT_MAX / 2)
+
+
+def seed(value: Any) -> int | None:
+    try:
+        return None if value is None else operator.index(value)
+    except TypeError:
+        raise refuse("seed", "None or an integer", value) from None
+
+
 def _number(value: Any) -> float:
     """NaN for anything but one number, which then fails the caller's range check."""
-    if isinstance(value, str | bytes) or getattr(value, "ndim", 0) > 0:
+    if isinstance(value, _NOT_NUMBERS) or getattr(value, "ndim", 0) > 0:
         return math.nan
     try:
         return float(value)

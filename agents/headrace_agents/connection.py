@@ -3,9 +3,11 @@
 import atexit
 import ctypes
 import hashlib
+import multiprocessing.util
 import os
 import threading
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from headrace_agents.follower import Follower
 from headrace_agents.sender import Delivery, Sender
 from headrace_agents.serving import PolicyCache, Serving
 from headrace_agents.spool import Spool
+from headrace_infra import telemetry
 from headrace_infra.folders import private_dir
 from headrace_infra.kafka import Cluster
 from headrace_schemas.errors import HeadraceError
@@ -41,12 +44,14 @@ class Parts(NamedTuple):
 
 
 class Connection:
-    """Use `connection.parts or connection.revive()`: a fork leaves `parts` empty in the child."""
+    """Use `connection.parts or connection.revive()`: `parts` is empty after `close`, and in a forked child."""
 
     def __init__(self, options: Options, timeout_seconds: float) -> None:
         self._options = options
         self._lock = threading.Lock()
         self._inherited: Serving | None = None
+        self.open_episodes: set[int] = set()
+        self.closed: Parts | None = None
         self.parts: Parts | None = self._start(timeout_seconds, options.seed)
         _open.add(self)
 
@@ -60,11 +65,14 @@ class Connection:
             return self.parts
 
     def close(self, timeout_seconds: float) -> Delivery:
-        _open.discard(self)
-        if self.parts is None:
+        with self._lock:
+            _open.discard(self)
+            self.closed = parts = self.closed or self.parts
+            self.parts = None
+        if parts is None:
             return Delivery(0, 0, 0)
-        delivery = self.parts.sender.close(timeout_seconds)
-        self.parts.follower.close()
+        delivery = parts.sender.close(timeout_seconds)
+        parts.follower.close()
         return delivery
 
     def abandon(self) -> None:
@@ -95,6 +103,8 @@ class Connection:
             name = agent_id or f"{os.uname().nodename}-{os.getpid()}"
             sender = Sender(cluster, topics.transitions, codec, name, spool)
             undo.pop_all()
+        if multiprocessing.parent_process():
+            _close_with_worker(os.getpid())
         return Parts(follower, sender, Random(seed))
 
 
@@ -109,6 +119,13 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     for connection in list(_open):
         connection.close(CLOSE_SECONDS)
+
+
+@cache
+def _close_with_worker(_pid: int) -> None:
+    """A forked `multiprocessing` worker ends without running `atexit`."""
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=1)
+    multiprocessing.util.Finalize(None, telemetry.finish, exitpriority=0)
 
 
 os.register_at_fork(after_in_child=_after_fork)

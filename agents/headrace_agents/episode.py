@@ -11,9 +11,12 @@ from headrace_agents.checks import InputError
 from headrace_agents.connection import Connection, Parts
 from headrace_agents.exploration import epsilon_greedy
 from headrace_agents.serving import Serving
+from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import now_micros
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import BASELINE, LIVE, pack_scalars, step_dtype
+
+MAX_OPEN_EPISODES = 1_000_000
 
 
 class _Choice(NamedTuple):
@@ -30,13 +33,22 @@ class Episode:
 
     def __init__(self, connection: Connection, spaces: Spaces, observation: ArrayLike) -> None:
         self._connection, self._spaces = connection, spaces
+        self.id = int.from_bytes(os.urandom(8)) >> 1
         self._shape, self._choices = spaces.observation_shape, spaces.action.n
         self._observation = checks.observation(observation, self._shape)
         self._choice: _Choice | None = None
         self._version = (connection.parts or connection.revive()).follower.serving.policy.version
-        self.id = int.from_bytes(os.urandom(8)) >> 1
         self.steps = 0
         self.done = False
+        if len(connection.open_episodes) >= MAX_OPEN_EPISODES:
+            raise InputError(
+                f"episode: expected at most {MAX_OPEN_EPISODES:,} open at once, got one more; "
+                "end some, or drop the references to them"
+            )
+        connection.open_episodes.add(self.id)
+
+    def __del__(self) -> None:
+        self._connection.open_episodes.discard(self.id)
 
     @property
     def version(self) -> int:
@@ -53,7 +65,9 @@ class Episode:
         self._require_ready()
         parts = self._connection.parts or self._connection.revive()
         serving = parts.follower.serving
-        return self._choose(parts, serving, serving.policy.greedy(self._observation).item())
+        greedy = serving.policy.greedy(self._observation).item()
+        self._require_action(serving, greedy)
+        return self._choose(parts, serving, greedy)
 
     def observe(
         self,
@@ -150,6 +164,14 @@ class Episode:
         (self._connection.parts or self._connection.revive()).sender.add(rows)
         self._observation, self._choice, self.done = observation, None, done
         self.steps += count
+        if done:
+            self._connection.open_episodes.discard(self.id)
+
+    def _require_action(self, serving: Serving, greedy: int) -> None:
+        if not 0 <= greedy < self._choices:
+            raise HeadraceError(
+                f"version {serving.policy.version} chose {greedy}, not an action from 0 to {self._choices - 1}"
+            )
 
     def _require_open(self) -> None:
         if self.done:
@@ -173,4 +195,7 @@ def act_together(connection: Connection, episodes: list[Episode]) -> list[int]:
     parts = connection.parts or connection.revive()
     serving = parts.follower.serving
     greedy = serving.policy.greedy(b"".join([episode._observation for episode in episodes])).tolist()
+    # An episode that has chosen cannot act again, so none may choose unless all can.
+    for best in (min(greedy), max(greedy)):
+        episodes[0]._require_action(serving, best)
     return [episode._choose(parts, serving, best) for episode, best in zip(episodes, greedy, strict=True)]
