@@ -74,7 +74,7 @@ class Runner:
             if since is not None and time.monotonic() - since > limit:
                 attempt.abandoned = True
                 self._hung.append(thread)
-                return None if stop.is_set() else f"no answer in {limit:g} s"
+                return attempt.problem if attempt.closing or stop.is_set() else f"no answer in {limit:g} s"
         return attempt.problem
 
     def _work(self, attempt: "_Attempt", stop: threading.Event, max_steps: int | None) -> None:
@@ -94,9 +94,9 @@ class Runner:
                 taken = simulation.step()
                 allowed, self.steps = allowed - taken, self.steps + taken
                 self._in_a_row = self._in_a_row if attempt.abandoned else 0
-        except Exception as error:  # Environments are users' code.
+        except BaseException as error:  # Environments are users' code, and some call `sys.exit`.
             attempt.problem = f"{type(error).__name__}: {error}"
-        attempt.calling_since = time.monotonic()
+        attempt.calling_since, attempt.closing = time.monotonic(), True
         if environments is not None:
             with suppress(Exception):
                 environments.close()
@@ -105,5 +105,5 @@ class Runner:
 class _Attempt:
     def __init__(self) -> None:
         self.calling_since: float | None = time.monotonic()
-        self.abandoned = False
+        self.abandoned = self.closing = False
         self.problem: str | None = None

@@ -14,7 +14,9 @@ class Simulation:
 
     def __init__(self, agent: Agent, environments: Environments, seed: int | None = None) -> None:
         self._agent, self._environments = agent, environments
-        self._mode = environments.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        # Some Gymnasium releases share `metadata` between all vector environments of one class.
+        declared = environments.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(environments.unwrapped, "autoreset_mode", declared))
         observations, _ = environments.reset(seed=seed)
         self._episodes = [agent.episode(observation) for observation in observations]
 
