@@ -88,14 +88,15 @@ def act():
 def ingest():
     """From the first call until the learner, which trains meanwhile, reports the last step stored."""
     random = np.random.default_rng(0)
-    observations, actions = random.standard_normal((256, 17), np.float32), random.integers(2, size=256)
-    rewards, rows = actions.astype(float), list(zip(actions.tolist(), observations, strict=True))
+    # Enough different observations that compression finds no repeats which real steps would not have.
+    pool, actions = random.standard_normal((500, 256, 17), np.float32), random.integers(2, size=256)
+    rewards = random.random(256)
 
-    def singly(episode):
-        for action, observation in rows:
-            episode.record(action, observation, 1.0, False, False)
+    def singly(episode, observations):
+        for action, observation, reward in zip(actions.tolist(), observations, rewards.tolist(), strict=True):
+            episode.record(action, observation, reward, False, False)
 
-    def packed(episode):
+    def packed(episode, observations):
         episode.record_many(actions, observations, rewards)
 
     spaces = {"observation": {"type": "box", "shape": [17]}, "action": {"type": "discrete", "n": 2}}
@@ -103,10 +104,10 @@ def ingest():
         agent, total = loop.agent(), 0
         for name, fill, episodes in [("one `record` a step", singly, 2000), ("256 a call", packed, 8000)]:
             rates = []
-            for _ in range(3):
+            for _ in range(5):
                 started, total = time.perf_counter(), total + episodes * 256
-                for _ in range(episodes):
-                    fill(agent.episode(observations[0]))
+                for number in range(episodes):
+                    fill(agent.episode(pool[0, 0]), pool[number % len(pool)])
                 loop.until(lambda status, total=total: status.stored == total, "every step")
                 rates.append(episodes * 256 / (time.perf_counter() - started))
             yield f"Steps/s into the store, 17 floats, {name}: {spread(rates)}"

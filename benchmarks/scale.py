@@ -51,11 +51,11 @@ def resume(config):
 
 def measure(steps, memory_mb):
     random = np.random.default_rng(0)
-    observations, actions = random.standard_normal((200, 4), np.float32), random.integers(2, size=200)
+    observations, actions = random.standard_normal((500, 200, 4), np.float32), random.integers(2, size=200)
     with running_loop(replay={"capacity": steps, "memory_mb": memory_mb}) as loop:
         agent = loop.agent()
-        for _ in range(steps // 200):
-            agent.episode(observations[0]).record_many(actions, observations, actions, terminated=True)
+        for number in range(steps // 200):
+            agent.episode(observations[0, 0]).record_many(actions, observations[number % 500], actions, terminated=True)
         loop.until(lambda status: status.stored == steps, "every step", 600)
         updates = loop.status().updates
         loop.until(lambda status: status.updates > updates + 1000, "every step to be admitted")

@@ -59,9 +59,9 @@ def require_all(field: str, values: NDArray[Any], valid: NDArray[np.bool_], expe
         raise InputError(f"{field}: expected {expected}, got {values[where]} at {list(map(int, where))}")
 
 
-def observation(value: object, shape: tuple[int, ...]) -> bytes:
+def observation(value: object, shape: tuple[int, ...], field: str = "observation") -> bytes:
     """A copy, since environments often reuse their buffer."""
-    return finite_array("observation", value, shape).astype(_FLOAT32, copy=False).tobytes()
+    return finite_array(field, value, shape).astype(_FLOAT32, copy=False).tobytes()
 
 
 def reward(value: object) -> float:

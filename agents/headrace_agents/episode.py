@@ -14,7 +14,7 @@ from headrace_agents.serving import Serving
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import now_micros
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import BASELINE, LIVE, pack_scalars, step_dtype
+from headrace_schemas.steps import BASELINE, LIVE, opaque, pack_scalars, step_dtype
 
 MAX_OPEN_EPISODES = 1_000_000
 
@@ -114,16 +114,16 @@ class Episode:
         count = checks.length("actions", actions)
         steps = np.zeros(count, step_dtype(self._spaces))
         steps["action"] = steps["applied"] = checks.actions(actions, count, self._choices)
-        steps["next_observation"] = checks.finite_array("observations", observations, (count, *self._shape))
+        seen = self._observation + checks.observation(observations, (count, *self._shape), "observations")
+        items = np.frombuffer(seen, f"V{len(self._observation)}")
+        opaque(steps, "observation")[:], opaque(steps, "next_observation")[:] = items[:-1], items[1:]
         steps["reward"] = checks.finite_array("rewards", rewards, (count,))
         steps["probability"] = checks.probabilities(probabilities, count)
         steps["terminated"][-1] = terminated = checks.flag("terminated", terminated)
         steps["truncated"][-1] = truncated = checks.flag("truncated", truncated)
-        steps["observation"][0] = np.frombuffer(self._observation, np.float32).reshape(self._shape)
-        steps["observation"][1:] = steps["next_observation"][:-1]
         steps["episode"], steps["event_time"], steps["arm"] = self.id, now_micros(), BASELINE
         steps["index"] = np.arange(self.steps, self.steps + count)
-        self._send(steps.tobytes(), count, steps["next_observation"][-1].tobytes(), terminated or truncated)
+        self._send(steps.tobytes(), count, items[-1].tobytes(), terminated or truncated)
 
     def _choose(self, parts: Parts, serving: Serving, greedy: int) -> int:
         action, probability = epsilon_greedy(greedy, self._choices, serving.exploration, parts.exploration)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace_agents.courier import MEMORY_BYTES, STALL_SECONDS, Courier, Fate
+from headrace_agents.courier import STALL_SECONDS, Courier, Fate
 from headrace_agents.spool import Sealed, Spool, message_name, steps_in
 from headrace_infra import telemetry
 from headrace_infra.kafka import Cluster
@@ -22,6 +22,8 @@ from headrace_schemas.transitions import TransitionCodec
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 0.02
+# A caller that never lets go of the GIL starves this thread, unless it is made to wait here now and then.
+_UNSEALED_BYTES = 4 * 2**20
 _ADOPT_SECONDS = 5.0
 _REPORT_SECONDS = 10.0
 
@@ -64,7 +66,7 @@ class Sender:
     def add(self, rows: bytes) -> None:
         with self._lock:
             # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
-            while len(self._rows) > MEMORY_BYTES and not self._closed:
+            while len(self._rows) > _UNSEALED_BYTES and not self._closed:
                 self._hurry.set()
                 self._changed.wait()
             if self._closed:

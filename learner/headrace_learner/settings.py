@@ -1,6 +1,7 @@
 """Every key of `headrace.toml`, with its default and its meaning."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +11,11 @@ from headrace_schemas.spaces import MAX_ACTIONS, MAX_OBSERVATION_VALUES, Spaces
 from headrace_schemas.topics import Topics
 
 BACKSLASH_HINT = "write a path with backslashes in 'single quotes', or with forward slashes"
+
+
+def redacted(text: str) -> str:
+    """`text` without the user names and passwords of any URLs in it."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 class Section(BaseModel):
@@ -113,7 +119,7 @@ class ReplaySettings(Section):
     capacity: int = Field(default=1_000_000, ge=1, le=2**26)
     """How many of the newest steps are kept and drawn from."""
     memory_mb: float = Field(default=2048.0, ge=1)
-    """The most that steps take on the training device. Older ones beyond it rotate in from disk."""
+    """The memory for steps, on the training device, and their buffers. Older steps rotate in from disk."""
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
     """α: a step is drawn in proportion to its last error to this power. 0 draws uniformly."""
     importance_exponent: float = Field(default=0.5, ge=0, le=1)

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
-from headrace_learner.settings import BACKSLASH_HINT, Section, Settings, SpacesSettings
+from headrace_learner.settings import BACKSLASH_HINT, Section, Settings, SpacesSettings, redacted
 from headrace_schemas.errors import HeadraceError
 
 
@@ -120,7 +120,7 @@ def differences(old: BaseModel, new: BaseModel) -> dict[str, str]:
     """For each dotted key that changed, its old and new value."""
     before, after = _flatten(old.model_dump(mode="json")), _flatten(new.model_dump(mode="json"))
     keys = sorted(key for key in before | after if before.get(key) != after.get(key))
-    return {key: f"{key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}" for key in keys}
+    return {key: redacted(f"{key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}") for key in keys}
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

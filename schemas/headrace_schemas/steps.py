@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -38,6 +39,7 @@ SCALARS = {
 pack_scalars = struct.Struct("<" + "".join(SCALARS.values()) + "x").pack
 
 
+@cache
 def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
     """The layout of a row. The padding byte keeps observations aligned, and rows free of unset memory."""
     return np.dtype(
@@ -45,6 +47,21 @@ def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
         + [("padding", "B")]
         + [(name, "<f4", spaces.observation_shape) for name in ("observation", "next_observation")]
     )
+
+
+def opaque(steps: Steps, field: str) -> Steps:
+    """A view of a column with one item for each step, which numpy copies several times faster than small arrays."""
+    return steps.view(_opaque_dtype(steps.dtype))[field]
+
+
+@cache
+def _opaque_dtype(dtype: np.dtype[np.void]) -> np.dtype[np.void]:
+    return np.dtype([(name, f"V{dtype[name].itemsize}") for name in dtype.names or ()])
+
+
+def observations(steps: Steps, field: str) -> NDArray[np.float32]:
+    """A contiguous copy of `observation` or `next_observation`."""
+    return opaque(steps, field).copy().view("<f4").reshape(len(steps), *steps.dtype[field].shape)
 
 
 def ends_episode(steps: Steps) -> NDArray[np.bool_]:
@@ -60,7 +77,8 @@ def find_faults(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, str, NDArra
 
 def _rules(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, str, NDArray[np.bool_]]]:
     for field in ("observation", "next_observation", "reward"):
-        yield field, f"finite values within ±{MAX_MAGNITUDE:g}", np.abs(steps[field]) <= MAX_MAGNITUDE
+        values = steps[field] if field == "reward" else observations(steps, field)
+        yield field, f"finite values within ±{MAX_MAGNITUDE:g}", np.abs(values) <= MAX_MAGNITUDE
     for field in ("action", "applied"):
         yield field, f"0 to {spaces.action.n - 1}", (steps[field] >= 0) & (steps[field] < spaces.action.n)
     for field in ("terminated", "truncated"):

@@ -145,6 +145,36 @@ def test_what_the_schema_allows_and_this_loop_does_not_is_refused_by_field(name,
         CODEC.decode(message)
 
 
+@given(st.integers(1, 200), st.integers(1, 5000), st.integers(0, 2**32))
+def test_interleaved_episodes_survive_with_their_observations_sent_once(count, batch_bytes, seed):
+    steps = numbered(0, count)
+    # Episodes are mixed at random, each keeping its own order, and some steps do not chain after all.
+    random = np.random.default_rng(seed)
+    steps[np.argsort(random.permutation(steps["episode"]), kind="stable")] = steps.copy()
+    steps["next_observation"][random.random(count) < 0.2, 1] = -0.0
+    with patch.object(transitions, "BATCH_BYTES", batch_bytes):
+        codec = TransitionCodec(SPACES)
+    messages = [message for message, _ in codec.encode(steps, bytes(16), 0, "a")]
+    assert b"".join(codec.decode(message).rows for message in messages) == steps.tobytes()
+
+
+def test_a_batch_carries_only_the_next_observations_that_no_other_step_has():
+    steps = numbered(0, 20)[np.arange(20).reshape(2, 10).T.ravel()]
+    record = unframe(next(TransitionCodec(SPACES).encode(steps, bytes(16), 0, "a"))[0], "TransitionBatch")[1]
+    assert np.frombuffer(record["next_step"], "<i4").tolist() == [*range(2, 20), 1, -1]
+    assert record["next_observation"][0]["data"] == steps["next_observation"][-1].tobytes()
+
+
+def test_next_step_may_be_null_and_must_not_point_outside_the_message():
+    steps, codec = numbered(0, 2), TransitionCodec(SPACES)
+    record = unframe(next(codec.encode(steps, bytes(16), 0, "a"))[0], "TransitionBatch")[1]
+    whole = [record["next_observation"][0] | {"data": steps["next_observation"].tobytes()}]
+    in_full = frame("TransitionBatch", record | {"next_step": None, "next_observation": whole})
+    assert codec.decode(in_full).rows == steps.tobytes()
+    with pytest.raises(MalformedError, match="next_step: expected -1 to 1, got 2"):
+        codec.decode(frame("TransitionBatch", record | {"next_step": np.array([2, -1], "<i4").tobytes()}))
+
+
 @pytest.mark.parametrize("count", [-1, 2**31 - 1])
 def test_a_false_count_is_refused(count):
     with pytest.raises(MalformedError, match=f"for {count} steps"):

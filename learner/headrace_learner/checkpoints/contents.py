@@ -10,7 +10,7 @@ from safetensors import numpy as safetensors
 
 from headrace_learner.checkpoints.location import Location
 from headrace_learner.checkpoints.manifest import Checkpoint
-from headrace_learner.replay.blocks import Block
+from headrace_learner.replay.blocks import Block, unpack
 from headrace_learner.training.snapshot import Snapshot
 
 
@@ -50,7 +50,7 @@ def encode_marks(marks: dict[bytes, bytes]) -> list[bytes]:
 
 
 def decode_blocks(data: bytes) -> list[Block]:
-    return msgspec.msgpack.decode(data, type=list[Block])
+    return unpack(data, list[Block])
 
 
 def read_snapshot(location: Location, checkpoint: Checkpoint) -> Snapshot:

@@ -1,7 +1,6 @@
 """One place that holds checkpoints: a folder, or anything else that fsspec can reach."""
 
 import hashlib
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from headrace_infra.folders import private_dir, write_private
 from headrace_learner.checkpoints.manifest import FORMAT, Checkpoint, CheckpointId, Ref
-from headrace_learner.settings import Settings
+from headrace_learner.settings import Settings, redacted
 from headrace_schemas.errors import HeadraceError, MalformedError
 
 _SUFFIX = ".checkpoint"
@@ -45,7 +44,7 @@ class Location:
         self._called_at: float | None = None
 
     def __str__(self) -> str:
-        return re.sub(r"(?<=://)[^/]*@", "", self._url)  # A URL may hold a password.
+        return redacted(self._url)
 
     @property
     def silent_seconds(self) -> float:
@@ -138,6 +137,6 @@ class Location:
         except HeadraceError:
             raise
         except Exception as error:  # Each of fsspec's backends raises its own client's errors.
-            raise LocationError(f"{self}: {type(error).__name__}: {error}") from error
+            raise LocationError(redacted(f"{self}: {type(error).__name__}: {error}")) from error
         finally:
             self._called_at = None

@@ -5,14 +5,12 @@ import logging
 from itertools import takewhile
 from typing import NamedTuple
 
-import msgspec
-
 from headrace_learner.checkpoints import contents
 from headrace_learner.checkpoints.contents import Priorities
 from headrace_learner.checkpoints.location import Location, Stamp
 from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref, Segment, Summary
 from headrace_learner.checkpoints.retention import to_keep
-from headrace_learner.replay.blocks import Block
+from headrace_learner.replay.blocks import Block, pack
 from headrace_learner.replay.store import ReplayStore, StoreError
 from headrace_learner.settings import CheckpointSettings
 from headrace_learner.training.snapshot import Snapshot
@@ -96,12 +94,16 @@ class Writer:
             blocks = [block for block in found if block.end.blocks <= head.blocks]
             if not blocks or self._start(blocks[0]) > (end.steps if end else first):
                 raise StoreError(f"the store has already evicted the steps of checkpoint {summary.id}")
-            merge = bool(segments) and segments[-1].ref.size < _SMALL_SEGMENT_BYTES
+            merge = bool(segments) and self._small(segments[-1])
             if merge:
                 blocks = contents.decode_blocks(self._location.get(segments[-1].ref)) + blocks
-            segment = Segment(self._put(msgspec.msgpack.encode(blocks)), self._start(blocks[0]), blocks[-1].end)
+            segment = Segment(self._put(pack(blocks)), self._start(blocks[0]), blocks[-1].end)
             segments[len(segments) - merge :] = [segment]
         return tuple(segments)
+
+    def _small(self, segment: Segment) -> bool:
+        rows_bytes = (segment.end.steps - segment.first_step) * self._store.dtype.itemsize
+        return max(rows_bytes, segment.ref.size) < _SMALL_SEGMENT_BYTES
 
     def _start(self, block: Block) -> int:
         return block.end.steps - len(block.rows) // self._store.dtype.itemsize

@@ -2,11 +2,16 @@
 
 import struct
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import lz4.block
+import msgspec
 from msgspec import Struct, field
 
+from headrace_schemas.errors import MalformedError
 from headrace_schemas.records import OffsetRange
+
+PackedT = TypeVar("PackedT")
 
 
 class Cursor(Struct, frozen=True, array_like=True):
@@ -55,6 +60,26 @@ class Entry(NamedTuple):
     episodes: int = 0
     rejected: int = 0
     duplicates: int = 0
+
+
+def pack(blocks: Block | list[Block]) -> bytes:
+    """Each observation is in two neighbouring rows, and most other fields repeat, so LZ4 more than halves them.
+
+    It also pays for itself in time, since RocksDB's checksums are slower than it is.
+    """
+    packed: bytes = lz4.block.compress(msgspec.msgpack.encode(blocks), mode="fast", acceleration=4)
+    return packed
+
+
+def unpack(data: bytes, kind: type[PackedT]) -> PackedT:
+    try:
+        return msgspec.msgpack.decode(lz4.block.decompress(data), type=kind)
+    except (lz4.block.LZ4BlockError, ValueError, msgspec.DecodeError) as error:
+        raise MalformedError(f"a block cannot be read: {error}") from error
+
+
+def unpacked_size(data: bytes) -> int:
+    return int.from_bytes(data[:4], "little")
 
 
 def merged(blocks: list[Block]) -> tuple[OffsetRange, ...]:

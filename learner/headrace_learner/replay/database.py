@@ -35,8 +35,9 @@ def _options() -> Options:
     options.set_enable_blob_files(True)
     options.set_min_blob_size(512)
     options.set_compression_type(DBCompressionType.none())
-    options.set_write_buffer_size(16 * 2**20)
-    options.set_max_write_buffer_number(4)
+    options.set_write_buffer_size(8 * 2**20)
+    # RocksDB throttles writes to 16 MB/s once all but one of these are waiting to be flushed.
+    options.set_max_write_buffer_number(12)
     options.set_max_open_files(256)
     options.set_keep_log_file_num(2)
     options.set_max_log_file_size(2**20)
@@ -94,13 +95,15 @@ class Database:
         with self._access():
             self._db.write(batch)
 
-    def scan(self, start: bytes, end: bytes, max_bytes: int, max_count: int) -> list[bytes]:
+    def scan(
+        self, start: bytes, end: bytes, max_bytes: int, max_count: int, size: Callable[[bytes], int]
+    ) -> list[bytes]:
         """Values from key `start` up to `end`, until a limit is reached."""
         with self._access():
             values = []
             for _, value in _items(self._db.iter(), start, end):
                 values.append(value)
-                max_bytes -= len(value)
+                max_bytes -= size(value)
                 if max_bytes <= 0 or len(values) == max_count:
                     break
         return values

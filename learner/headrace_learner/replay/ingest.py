@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from contextlib import suppress
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Message, TopicPartition
 from opentelemetry.trace import SpanContext
 
 from headrace_infra import telemetry
@@ -47,7 +47,6 @@ class Ingest:
             store.amend(topic_id=facts.id, bookmarks={})
         self._consumer = cluster.consumer(
             {
-                "group.id": f"{topics.name}.learner",
                 "enable.partition.eof": True,
                 "max.partition.fetch.bytes": 4 * 2**20,
                 "fetch.max.bytes": 16 * 2**20,
@@ -71,7 +70,7 @@ class Ingest:
         self._consumer.close()
 
     def step(self, wait_seconds: float) -> bool:
-        """Store one batch of messages. Returns whether more may be ready."""
+        """Store one batch of messages. Returns whether Kafka is known to have more."""
         if time.monotonic() >= self._check_at:
             self._check_at = time.monotonic() + _CHECK_SECONDS
             self._check_topic()
@@ -91,7 +90,7 @@ class Ingest:
             self._store_batch(batch)
         if event is not None:
             self._handle(event)
-        return message is not None
+        return self.lag() > 0
 
     def lag(self, ask_broker: bool = False) -> int:
         """Messages not yet stored: as of the last fetch, unless the broker is asked."""
@@ -149,10 +148,13 @@ class Ingest:
             self.earliest |= {
                 partition: low for partition in self.positions if (low := self._bounds(partition, True)[0]) >= 0
             }
-            # Only so that lag tools work: the store's offsets are the ones that count.
-            offsets = [TopicPartition(self._topic, *position) for position in self.positions.items()]
-            with suppress(KafkaException):
-                self._consumer.commit(offsets=offsets, asynchronous=True)
+            self._commit()
+
+    def _commit(self) -> None:
+        """Only so that lag tools work. Not through the consumer, whose `close` would wait for an absent broker."""
+        offsets = [TopicPartition(self._topic, *position) for position in self.positions.items()]
+        group = ConsumerGroupTopicPartitions(f"{self._topics.name}.learner", offsets)
+        self._admin.alter_consumer_group_offsets([group], request_timeout=_CHECK_SECONDS)
 
     def _add_partitions(self, count: int) -> None:
         with suppress(KafkaException):  # It only refreshes the client's view, and `_seek` reports an outage.

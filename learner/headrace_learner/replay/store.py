@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from headrace_learner.replay.blocks import Block, Bookmark, Cursor, Entry, Totals
+from headrace_learner.replay.blocks import Block, Bookmark, Cursor, Entry, Totals, pack, unpack, unpacked_size
 from headrace_learner.replay.database import DamagedStoreError, Database, StoreError
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.spaces import Spaces
@@ -20,7 +20,6 @@ __all__ = ["READ_BYTES", "DamagedStoreError", "ReplayStore", "StoreError"]
 
 _SPACES_KEY, _TOTALS_KEY, _BLOCK, _MARK = b"format", b"totals", b"b", b"m"
 _SPACES = StoredFormat("store", 1, Spaces)
-_decode_block = msgspec.msgpack.Decoder(Block).decode
 
 READ_BYTES = 4 * 2**20
 _READ_BLOCKS = 8192
@@ -79,7 +78,7 @@ class ReplayStore:
         for entry in entries:
             head = totals.head.after(entry.source, len(entry.rows) // self.dtype.itemsize)
             block = Block(head, entry.source, memoryview(entry.rows))
-            values[_block_key(head.steps, head.blocks)] = msgspec.msgpack.encode(block)
+            values[_block_key(head.steps, head.blocks)] = pack(block)
             totals = replace(
                 totals,
                 head=head,
@@ -97,7 +96,7 @@ class ReplayStore:
     def fill(self, blocks: Iterable[Block], marks: dict[bytes, bytes], totals: Totals) -> None:
         """Copy a checkpoint's contents into an empty store."""
         for block in blocks:
-            self._write({_block_key(block.end.steps, block.end.blocks): msgspec.msgpack.encode(block)}, totals)
+            self._write({_block_key(block.end.steps, block.end.blocks): pack(block)}, totals)
         self._write({_MARK + key: mark for key, mark in marks.items()}, totals)
         self.sync()
 
@@ -165,6 +164,6 @@ class ReplayStore:
 
     def _scan(self, start: bytes, end: bytes = _BLOCK + b"\xff", max_bytes: int = READ_BYTES) -> list[Block]:
         try:
-            return list(map(_decode_block, self._db.scan(start, end, max_bytes, _READ_BLOCKS)))
-        except msgspec.DecodeError as error:
+            return [unpack(value, Block) for value in self._db.scan(start, end, max_bytes, _READ_BLOCKS, unpacked_size)]
+        except MalformedError as error:
             raise self._db.damaged(error) from error

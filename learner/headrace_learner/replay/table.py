@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace_learner.algorithms.batches import Batches
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import Steps
+from headrace_schemas.steps import Steps, observations
 
 
 class StepTable:
@@ -35,8 +35,8 @@ class StepTable:
 
     def write(self, slot: int, steps: Steps) -> None:
         span = slice(slot, slot + len(steps))
-        self._observation[span] = self.tensor(steps["observation"], np.float32)
-        self._next_observation[span] = self.tensor(steps["next_observation"], np.float32)
+        self._observation[span] = torch.from_numpy(observations(steps, "observation"))
+        self._next_observation[span] = torch.from_numpy(observations(steps, "next_observation"))
         self._action[span] = self.tensor(steps["applied"], np.int32)
         self._reward[span] = self.tensor(steps["reward"], np.float32)
         self._terminated[span] = self.tensor(steps["terminated"], np.bool_)

@@ -14,6 +14,8 @@ from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import Steps
 
 _MAX_PAGE_STEPS = 4096
+# This much of the budget, but at most half, is left to the buffers of RocksDB, Kafka and checkpoints.
+_BUFFER_MB = 256
 # The sum tree, a checkpoint's copy of the priorities, and the last one's, which it is compared with.
 _PRIORITY_BYTES = 9 + 4 + 4 + 4
 
@@ -28,10 +30,12 @@ class WorkingSet:
     def __init__(self, spaces: Spaces, settings: ReplaySettings, device: torch.device, source: RowSource) -> None:
         self._settings, self._device, self._source = settings, device, source
         slot_bytes = StepTable.slot_bytes(spaces) + _PRIORITY_BYTES
-        slots = min(settings.capacity, int(settings.memory_mb * 2**20 / slot_bytes))
+        tensor_mb = max(settings.memory_mb / 2, settings.memory_mb - _BUFFER_MB)
+        slots = min(settings.capacity, int(tensor_mb * 2**20 / slot_bytes))
         page_steps = 0 if slots == settings.capacity else min(_MAX_PAGE_STEPS, slots // 4 // PAGES)
         if slots < settings.capacity and not page_steps:
             least = -(-4 * PAGES * slot_bytes // 2**20)
+            least += min(least, _BUFFER_MB)
             raise HeadraceError(f"replay.memory_mb: expected at least {least} for observations of this size")
         self._ring = slots - PAGES * page_steps
         self.table = StepTable(spaces, slots, device)

@@ -13,6 +13,7 @@ from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.keeper import Keeper
+from headrace_learner.checkpoints.location import LocationError
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.recovery import recover
 from headrace_learner.release.onnx_export import OnnxExporter
@@ -25,11 +26,12 @@ from headrace_learner.training import devices
 from headrace_learner.training.heartbeat import Heartbeat
 from headrace_learner.training.rounds import Rounds
 from headrace_learner.training.trainer import Trainer
-from headrace_schemas.records import JournalBranch, PartitionOffset, Status, now_micros
+from headrace_schemas.records import JournalBranch, Manifest, PartitionOffset, Status, now_micros
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05
+_FETCH_SECONDS = 0.005
 # Under overload, ingest gets this long between rounds. Kafka holds the rest, and the lag shows it.
 _INGEST_SECONDS = 0.2
 # Simulators may run this many rounds ahead, so that steps are made while the learner trains.
@@ -54,11 +56,8 @@ class Learner:
         latest = latest_version(cluster, settings, spaces)
         self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
         stack.enter_context(self.store)
-        if not resumed and unreachable and latest and latest[0].updates:
-            raise UnavailableError(
-                f"there is no checkpoint at hand, and {unreachable[0]}\nTo train afresh from the topic "
-                "instead of waiting for it, take it out of checkpoints.mirrors."
-            )
+        if not resumed and latest and latest[0].updates:
+            self._start_afresh(latest[0], unreachable)
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
         if snapshot:
             self.trainer.restore(snapshot)
@@ -98,6 +97,19 @@ class Learner:
             self.checkpoint()  # So that the next start does not publish the rollback again.
         logger.info("learning %r on %s, as branch %d", settings.name, self._device, branch)
 
+    def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
+        """A new branch's checkpoints would supersede any that are only out of reach for now."""
+        if unreachable:
+            raise UnavailableError(
+                f"there is no checkpoint at hand, and {unreachable[0]}\nTo train afresh from the topic "
+                "instead of waiting for it, take it out of checkpoints.mirrors."
+            )
+        self._alerts.event(
+            "afresh",
+            f"no checkpoint was found, so training starts afresh from the topic. Agents keep version "
+            f"{latest.version} until the new weights have had more than its {latest.updates} updates.",
+        )
+
     def __enter__(self) -> Self:
         return self
 
@@ -112,7 +124,7 @@ class Learner:
             deadline = time.monotonic() + _INGEST_SECONDS
             wait_seconds = 0.0 if rounds.due(hurry) else _IDLE_SECONDS
             while self._ingest.step(wait_seconds) and time.monotonic() < deadline:
-                wait_seconds = 0.0
+                wait_seconds = _FETCH_SECONDS
         due = rounds.due(hurry)
         if due or self.store.totals is not before or self._heartbeat.due:
             self._heartbeat.send(self.status())

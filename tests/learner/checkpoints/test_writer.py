@@ -48,7 +48,7 @@ def test_bytes_written_follow_what_changed(tmp_path):
         first = run.save()
         run.advance(100)
         added = set(run.save().refs) - set(first.refs)
-    assert sum(ref.size for ref in first.refs) > 17_000_000
+    assert sum(ref.size for ref in first.refs) > 5_000_000
     assert sum(ref.size for ref in added) < 100_000
 
 

@@ -52,11 +52,12 @@ def test_importance_weights_undo_priorities():
 
 def test_too_small_a_budget_is_refused_with_one_that_works():
     spaces = Spaces.of((10_000,), 2)
-    with pytest.raises(HeadraceError, match=r"replay\.memory_mb: expected at least 20 "):
+    with pytest.raises(HeadraceError, match=r"replay\.memory_mb: expected at least 40 "):
         WorkingSet(spaces, ReplaySettings(memory_mb=1), CPU, None)
-    WorkingSet(spaces, ReplaySettings(memory_mb=20), CPU, None)
+    WorkingSet(spaces, ReplaySettings(memory_mb=40), CPU, None)
 
 
+# BUDGET is the half of 2 MB that is left to tensors.
 CAPACITY, STORED, BUDGET = 150_000, 180_000, 2**20
 
 
@@ -77,9 +78,9 @@ def tensor_bytes(value):
 
 @pytest.mark.parametrize("exponent", [0, 0.5])
 def test_replay_must_fit_in_memory(store, exponent):
-    settings = ReplaySettings(capacity=CAPACITY, memory_mb=1, priority_exponent=exponent)
+    settings = ReplaySettings(capacity=CAPACITY, memory_mb=2, priority_exponent=exponent)
     working_set, random = WorkingSet(SPACES, settings, CPU, store.rows), np.random.default_rng(0)
-    assert CAPACITY * working_set.table.slot_bytes(SPACES) >= 4 * BUDGET
+    assert CAPACITY * store.dtype.itemsize >= 4 * settings.memory_mb * 2**20
     for end in range(10_000, STORED + 1, 10_000):
         working_set.admit(numbered(end - 10_000, end))
         drawn = numbers_in(working_set, working_set.draw(random.random((1, 1000)))[0])

@@ -170,7 +170,7 @@ def test_disk_use_levels_off_under_eviction(tmp_path):
 
 
 FULL_DISK = """
-import resource, signal, sys
+import random, resource, signal, sys
 from pathlib import Path
 from headrace_learner.replay.blocks import Entry
 from headrace_learner.replay.store import ReplayStore, StoreError
@@ -178,7 +178,7 @@ from headrace_schemas.records import OffsetRange
 
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 store = ReplayStore(Path(sys.argv[1]))
-entry = Entry(OffsetRange(0, 0, 1), 0, bytes(1000 * store.dtype.itemsize))
+entry = Entry(OffsetRange(0, 0, 1), 0, random.Random(0).randbytes(1000 * store.dtype.itemsize))
 hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
 resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, hard))
 errors = []
