@@ -9,11 +9,11 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints import contents
 from headrace_learner.checkpoints.location import Location, locations
 from headrace_learner.checkpoints.manifest import Summary
-from headrace_learner.checkpoints.worker import Worker
 from headrace_learner.checkpoints.writer import Capture, Writer
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore, StoreError
 from headrace_learner.settings import Settings
 from headrace_learner.training.snapshot import Snapshot
+from headrace_learner.worker import Worker
 from headrace_schemas.errors import HeadraceError
 
 logger = logging.getLogger(__name__)

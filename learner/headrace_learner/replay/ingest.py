@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from contextlib import suppress
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from opentelemetry.trace import SpanContext
 
 from headrace_infra import telemetry
@@ -14,6 +14,7 @@ from headrace_infra.provision import TopicFacts, ask_about, describe_topic, fact
 from headrace_infra.reading import offset_of
 from headrace_learner.alerts import Alerts
 from headrace_learner.replay.blocks import Bookmark
+from headrace_learner.replay.group_offsets import GroupOffsets
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
 from headrace_learner.replay.store import ReplayStore
@@ -55,7 +56,7 @@ class Ingest:
             }
         )
         self._rejected = cluster.producer({"message.timeout.ms": 0})
-        self._admin = cluster.admin()
+        self._admin, self._group = cluster.admin(), GroupOffsets(cluster, topics)
         self._answer = ask_about(self._admin, self._topic)
         self._check_at = 0.0
         self._unverified: dict[int, Bookmark] = {}
@@ -66,6 +67,7 @@ class Ingest:
         self._add_partitions(facts.partitions)
 
     def close(self) -> None:
+        self._group.close()
         self._rejected.purge()
         self._consumer.close()
 
@@ -148,13 +150,7 @@ class Ingest:
             self.earliest |= {
                 partition: low for partition in self.positions if (low := self._bounds(partition, True)[0]) >= 0
             }
-            self._commit()
-
-    def _commit(self) -> None:
-        """Only so that lag tools work. Not through the consumer, whose `close` would wait for an absent broker."""
-        offsets = [TopicPartition(self._topic, *position) for position in self.positions.items()]
-        group = ConsumerGroupTopicPartitions(f"{self._topics.name}.learner", offsets)
-        self._admin.alter_consumer_group_offsets([group], request_timeout=_CHECK_SECONDS)
+            self._group.commit(self.positions)
 
     def _add_partitions(self, count: int) -> None:
         with suppress(KafkaException):  # It only refreshes the client's view, and `_seek` reports an outage.

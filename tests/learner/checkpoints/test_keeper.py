@@ -12,8 +12,8 @@ from headrace_learner.checkpoints import catalog
 from headrace_learner.checkpoints import keeper as keeper_module
 from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.checkpoints.location import Location
-from headrace_learner.checkpoints.worker import Worker
 from headrace_learner.replay.seen import Seen
+from headrace_learner.worker import Worker
 from tests.support.made_steps import as_bytes
 from tests.support.saved_run import PRODUCER, SavedRun, settings_in
 from tests.support.waiting import wait_until

@@ -17,8 +17,8 @@ class Worker:
         self._changed = threading.Condition()
         self._next: Job | None = None
         self._busy = self._closed = False
-        # A daemon, unlike an executor's threads, so that a mirror which hangs cannot stop an exit.
-        threading.Thread(target=self._run, name="headrace-checkpoints", daemon=True).start()
+        # A daemon, unlike an executor's threads, so that a job which hangs cannot stop an exit.
+        threading.Thread(target=self._run, name="headrace-worker", daemon=True).start()
 
     def give(self, job: Job) -> None:
         with self._changed:
@@ -49,5 +49,5 @@ class Worker:
                 if job and job():
                     job = None
             except Exception:  # If this thread ended while busy, `wait` would never return.
-                logger.exception("a checkpoint was given up")
+                logger.exception("a background job was given up")
                 job = None
