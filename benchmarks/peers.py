@@ -1,5 +1,6 @@
 """Stable-Baselines3's side of the comparison."""
 
+import os
 import time
 
 import gymnasium
@@ -52,7 +53,7 @@ class _StopAtTarget(BaseCallback):
 def fastest_threads():
     """SB3 gets whichever suits its tuned network: one thread, or every core."""
     rates = {}
-    for threads in {1, torch.get_num_threads()}:
+    for threads in {1, os.cpu_count()}:
         work = updates([256, 256], 64)
         torch.set_num_threads(threads)
         work()

@@ -1,12 +1,12 @@
 """Start-up, checkpoint pause and memory with large stores: `make bench-scale`.
 
-Steps reach the store through Kafka and a real learner. A second learner then resumes in a process of its
-own, so that its peak memory is that of a resume, some training and some checkpoints.
+Steps reach the store through Kafka and a real learner, at full speed. A second learner then resumes in a
+process of its own, trains and takes checkpoints.
 """
 
 import argparse
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -18,6 +18,7 @@ import psutil
 from benchmarks.measuring import spread
 from headrace_infra.kafka import Cluster
 from headrace_learner.alerts import Alerts
+from headrace_learner.release.tenure import Tenure
 from headrace_learner.settings_file import load_settings
 from headrace_learner.training.heartbeat import Heartbeat
 from headrace_learner.training.learner import Learner
@@ -26,11 +27,16 @@ from tests.support.loop import running_loop
 _CASES = [(1_000_000, 2048), (10_000_000, 2048), (10_000_000, 256)]
 
 
+def peak_mb(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def resume(config):
     imported_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
     settings, alerts = load_settings(Path(config)), Alerts()
-    heartbeat = Heartbeat(Cluster(settings.kafka.bootstrap_servers), settings.topics, alerts)
-    with Learner(settings, alerts, heartbeat) as learner:
+    cluster = Cluster(settings.kafka.bootstrap_servers)
+    heartbeat, tenure = Heartbeat(cluster, settings.topics, alerts), Tenure(cluster, settings.topics)
+    with Learner(settings, alerts, heartbeat, tenure) as learner:
         updates = learner.trainer.updates
         while learner.trainer.updates == updates:
             learner.step()
@@ -45,8 +51,7 @@ def resume(config):
                 learner.step()
                 durations.append(1000 * (time.perf_counter() - started))
             longest_steps.append(max(durations))
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps([first_update, pauses, longest_steps, imported_bytes / 2**20, peak_mb]))
+    print(json.dumps([first_update, pauses, longest_steps, imported_bytes / 2**20, peak_mb("self")]))
 
 
 def measure(steps, memory_mb):
@@ -59,14 +64,16 @@ def measure(steps, memory_mb):
         loop.until(lambda status: status.stored == steps, "every step", 600)
         updates = loop.status().updates
         loop.until(lambda status: status.updates > updates + 1000, "every step to be admitted")
+        filling_mb = peak_mb(loop.learner.process.pid)
         loop.stop()
         command = [sys.executable, "-m", "benchmarks.scale", "--resume", loop.config]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    first_update, pauses, longest_steps, imported_mb, peak_mb = json.loads(output)
+    first_update, pauses, longest_steps, imported_mb, resumed_mb = json.loads(output)
     return (
         f"{steps:,} steps, budget {memory_mb} MB: first update after {first_update:.1f} s; checkpoint pause "
         f"{spread(pauses)} ms; longest round while one is written {spread(longest_steps)} ms; "
-        f"peak {peak_mb - imported_mb:,.0f} MB above the {imported_mb:,.0f} MB of imports"
+        f"peak above the {imported_mb:,.0f} MB of imports: {filling_mb - imported_mb:,.0f} MB while filling, "
+        f"{resumed_mb - imported_mb:,.0f} MB after the resume"
     )
 
 

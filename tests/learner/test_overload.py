@@ -1,7 +1,9 @@
 import numpy as np
 import psutil
 
-STEPS_PER_WAVE, WAVES = 250_000, 16
+from headrace_schemas.records import Status
+
+STEPS_PER_WAVE, WAVES, BACKLOG_WAVES = 250_000, 24, 8
 
 
 def test_under_overload_memory_levels_off_lag_is_reported_and_nothing_is_lost(loop):
@@ -17,17 +19,19 @@ def test_under_overload_memory_levels_off_lag_is_reported_and_nothing_is_lost(lo
         agent.flush()
 
     learner.suspend()
-    wave()
+    for _ in range(BACKLOG_WAVES):
+        wave()
     assert loop.run("status")["lag"] > 0
     learner.resume()
 
     memory = []
-    for number in range(2, WAVES + 1):
+    for number in range(BACKLOG_WAVES + 1, WAVES + 1):
         wave()
         status = loop.until(lambda status, goal=number * STEPS_PER_WAVE: status.stored >= goal, "the wave")
         memory.append(learner.memory_info().rss)
 
     assert (status.stored, status.rejected, status.missed) == (WAVES * STEPS_PER_WAVE, 0, 0)
     assert 0 < status.updates < 0.25 * status.stored / 10
-    # The second half of the waves holds 200 MB of steps.
-    assert max(memory[WAVES // 2 :]) - max(memory[: WAVES // 2]) < 64 * 2**20
+    assert any(status.lag for status in loop.records(loop.topics.status, Status))
+    # The last eight waves hold 200 MB of steps.
+    assert max(memory[-8:]) - max(memory[:-8]) < 64 * 2**20

@@ -3,10 +3,12 @@
 import random
 import shutil
 import signal
+import sys
 
 import pytest
 
-from headrace_schemas.records import JournalBranch, JournalRound, PolicyVersion, Rollout
+from headrace_schemas.records import JournalBranch, JournalRound, PolicyVersion, Rollout, encode
+from tests.long.chaos import disk_refused
 from tests.long.ledger_agent import Ledger, audit
 from tests.support.loop import Loop
 from tests.support.waiting import wait_until
@@ -31,6 +33,9 @@ def crashed(broker, tmp_path_factory):
         loop.start()
         ledgers, before_kills = [Ledger(loop, number) for number in range(2)], []
         for kill in range(5):
+            if kill % 2:
+                inherited = loop.status().checkpoint_at
+                loop.until(lambda status, old=inherited: status.checkpoint_at != old, "a checkpoint on this branch")
             goal = loop.status().updates + moments.randrange(20, 200)
             before_kills.append(loop.until(lambda status, goal=goal: status.updates >= goal, "more updates"))
             loop.kill()
@@ -153,6 +158,40 @@ def test_a_second_learner_fences_the_first(loop, tmp_path):
     assert epochs == sorted(epochs)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the full disk needs prlimit")
+def test_a_learner_that_keeps_restarting_does_not_fence_its_replacement(loop, tmp_path):
+    broken = loop.start()
+    with disk_refused(broken), Loop(tmp_path / "elsewhere", loop.cluster.bootstrap_servers, loop.topics.name) as new:
+        loop.send(1000)
+        loop.until(lambda status: status.reason == "paused by a fault", "the full disk")
+        new.start()
+        wait_until(lambda: not broken.running, "the broken learner to give way")
+        new.until(lambda status: status.updates == 250, "the replacement to train")
+        new.stop()
+
+
+def test_with_every_topic_deleted_it_makes_them_again_and_repeats_no_version(loop):
+    loop.configure(rollout={"interval_seconds": 0}, checkpoints={"interval_episodes": 20})
+    loop.start()
+    agent = loop.agent()
+    loop.send(1000)
+    loop.until(lambda status: status.checkpoint_at, "a checkpoint")
+    loop.send(400, seed=1)
+    before = loop.until(lambda status: status.updates == 350, "versions that no checkpoint knows of")
+
+    admin = loop.cluster.admin()
+    names = [name for name in admin.list_topics(timeout=30).topics if name.startswith(loop.topics.name)]
+    for future in admin.delete_topics(names).values():
+        future.result()
+    loop.until(lambda status: status.branch > before.branch and status.live_version, "the restart")
+    loop.send(100, seed=2)
+    after = loop.until(lambda status: status.updates == 375, "training to go on")
+
+    assert after.stored == 1500
+    assert min(manifest.version for manifest in manifests(loop)) > before.latest_version + 1
+    wait_until(lambda: agent.version >= after.live_version, "the running agent to follow")
+
+
 def test_with_its_disk_gone_it_resumes_from_a_mirror_and_never_publishes_older_weights(loop, tmp_path):
     mirror = tmp_path / "mirror"
     loop.configure(checkpoints={"mirrors": [str(mirror)]}, rollout={"interval_seconds": 0})
@@ -174,10 +213,18 @@ def test_with_its_disk_gone_it_resumes_from_a_mirror_and_never_publishes_older_w
     assert "take it out of checkpoints.mirrors" in loop.refusal("learn", "--until-idle")
 
     mirror.unlink()
+    assert "no mirror shows one" in loop.refusal("learn", "--until-idle")
+
+    # A stray copy of the untrained first version must not pass for the latest.
+    loop.produce(loop.topics.policies, [encode(loop.records(loop.topics.policies, PolicyVersion)[0])], key=b"1/0")
+    loop.configure(checkpoints={"mirrors": []})
     loop.send(100, seed=2)
-    assert loop.run("learn", "--until-idle")["updates"] == 325
-    updates = [manifest.updates for manifest in manifests(loop)]
-    assert updates == sorted(set(updates))
+    afresh = loop.run("learn", "--until-idle")
+    assert afresh["updates"] == 325
+    assert "starts afresh" in afresh["alerts"][0]
+    by_version = {manifest.version: manifest.updates for manifest in manifests(loop)}
+    served = [by_version[rollout.live.version] for rollout in loop.records(loop.topics.rollout, Rollout)]
+    assert served == sorted(served)
 
 
 def test_restore_rolls_the_fleet_back_under_a_new_version_number(loop, tmp_path):

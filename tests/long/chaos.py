@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace_infra.broker.server import LocalBroker
-from headrace_infra.reading import PartitionReader
+from headrace_infra.reading import PartitionReader, decode_or_skip
+from headrace_schemas.records import PolicyVersion
 from tests.long.ledger_agent import Ledger, audit
 from tests.support.loop import Loop
 from tests.support.waiting import wait_until
 
 _KEYS = (b"rollout", b"status", b"1/0", b"junk")
+_LONG_SECONDS = 80
 
 
 class Chaos:
@@ -74,6 +76,11 @@ class Chaos:
         status = self.loop.run("learn", "--until-idle")
         steps = self.loop.stored_steps()
         assert status["stored"] == len(steps)
+        with PartitionReader(self.loop.cluster, self.loop.topics.policies) as reader:
+            manifests = [part.manifest for message in reader.read() if (part := decode_or_skip(message, PolicyVersion))]
+        for field in ("version", "updates"):
+            values = [getattr(manifest, field) for manifest in manifests]
+            assert values == sorted(set(values)), f"a published {field} count repeats or falls"
         return audit(steps, self.ledgers), status
 
     def fault_kill_learner(self):
@@ -92,12 +99,26 @@ class Chaos:
         self.broker.start()
 
     def fault_kill_agent_during_outage(self):
-        spool = Path(os.environ["HEADRACE_STATE_DIR"])
         self._kill_broker()
-        wait_until(lambda: len({file.parent for file in spool.glob("*/spool/*/0*")}) >= 2, "both spools to fill")
+        self._spools_fill()
         self._replace_agent(0)
         self._agents_act(20)
         self.broker.start()
+
+    def fault_kill_agent_before_its_acknowledgement(self):
+        """The paused broker takes the messages in its socket once it wakes, and the spool sends them again."""
+        with _paused(self.broker.child):
+            self._spools_fill()
+            self._replace_agent(0)
+
+    def long_outages(self):
+        """Each outlasts Kafka's transaction timeout of 60 s, so the test suite leaves them out."""
+        for child in (self.broker.child, self.loop.learner):
+            with _paused(child):
+                until = time.monotonic() + _LONG_SECONDS
+                while time.monotonic() < until:
+                    self._agents_act(100)
+            self.await_progress()
 
     def fault_pause_learner(self):
         with _paused(self.loop.learner):
@@ -112,11 +133,11 @@ class Chaos:
             self._agents_act(self.random.randrange(100, 1200))
 
     def fault_full_learner_disk(self):
-        with _disk_refused(self.loop.learner):
+        with disk_refused(self.loop.learner):
             self.loop.until(lambda status: any("Free some space" in text for text in status.alerts), "the alert")
 
     def fault_full_agent_disk_during_outage(self):
-        with _disk_refused(self.agents[0].child), _paused(self.broker.child):
+        with disk_refused(self.agents[0].child), _paused(self.broker.child):
             self._agents_act(500)
 
     def fault_damaged_checkpoint(self):
@@ -158,6 +179,10 @@ class Chaos:
         goals = {ledger: ledger.read()[0] + steps for ledger in agents or self.agents}
         wait_until(lambda: all(ledger.read()[0] >= goal for ledger, goal in goals.items()), "agents to go on acting")
 
+    def _spools_fill(self):
+        spool = Path(os.environ["HEADRACE_STATE_DIR"])
+        wait_until(lambda: len({file.parent for file in spool.glob("*/spool/*/0*")}) >= 2, "both spools to fill")
+
     def _checkpointed(self):
         wait_until(lambda: list(self.mirror.glob("*/*.checkpoint")), "a mirrored checkpoint")
         self.loop.until(lambda status: status.checkpoint_at, "a checkpoint")
@@ -189,7 +214,7 @@ def _paused(child):
 
 
 @contextmanager
-def _disk_refused(child):
+def disk_refused(child):
     """Every write to a file fails, as on a full disk, with no need for root or a file system of its own."""
     limits = resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(child.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
@@ -210,6 +235,8 @@ def main():
     os.environ["HEADRACE_STATE_DIR"] = str(folder / "agent-state")
     with LocalBroker(folder / "kafka") as broker, Loop(folder, broker.bootstrap_servers) as loop:
         chaos = Chaos(loop, broker, options.seed)
+        chaos.long_outages()
+        print(f"Broker and learner each came back from a pause of {_LONG_SECONDS} s.", flush=True)
         fired = chaos.run(options.faults, lambda line: print(line, flush=True))
         acknowledged, status = chaos.settle()
         print(f"{fired.total()} faults: {dict(fired)}")

@@ -15,6 +15,6 @@ def test_one_fault_of_every_kind_loses_and_doubles_nothing(own_broker, tmp_path)
         acknowledged, status = chaos.settle()
         rebuilt = loop.run("reproduce", "--version", status["latest_version"], "--output", tmp_path / "rebuilt.onnx")
 
-    assert len(fired) == len(chaos.faults) >= 13
+    assert len(fired) == len(chaos.faults) >= 14
     assert 0 < acknowledged <= status["stored"]
     assert rebuilt["updates"] == status["updates"] > 0

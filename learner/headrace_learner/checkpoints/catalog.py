@@ -103,8 +103,11 @@ def restore(
             raise HeadraceError(f"checkpoint {chosen} is damaged everywhere: {findings[0].problem}")
         approve(good[0][1])
         new = CheckpointId(found[0].id.branch, found[0].id.number + 1)
+        version = max(held.summary.version for _, held, _ in examine(found, deep=False) if held)
         for location, checkpoint in good:
-            summary = replace(checkpoint.summary, id=new, restored_from=chosen, created_at=now_micros())
+            summary = replace(
+                checkpoint.summary, id=new, restored_from=chosen, created_at=now_micros(), version=version
+            )
             location.write(checkpoint := replace(checkpoint, summary=summary))
         return checkpoint
     finally:

@@ -79,6 +79,8 @@ class Keeper:
 
     def close(self) -> None:
         self._closed = True
+        for writer, _ in self._places.values():
+            writer.retired = True
         for worker in [self._coordinator, *(worker for _, worker in self._places.values())]:
             worker.close()
         self._coordinator.wait(None)

@@ -40,6 +40,8 @@ class Writer:
         self._segments: list[Segment] | None = None
         self._priorities: Priorities | None = None
         self._priority_refs: list[Ref] = []
+        self.retired = False
+        """Set when another writer may follow, whose new objects would look like strays."""
         self.known: dict[CheckpointId, Checkpoint] = {}
 
     def survey(self) -> list[CheckpointId]:
@@ -67,7 +69,8 @@ class Writer:
         self._location.write(checkpoint)
         self._verified = dict.fromkeys(filter(set(checkpoint.refs).__contains__, self._verified))
         self._stamps = self._location.objects()
-        self._prune(capture.summary.id)
+        if not self.retired:
+            self._prune(capture.summary.id)
 
     def _choose_what_to_verify(self) -> None:
         """Objects that have been touched are read again, and so is one old one, for damage that leaves no trace."""

@@ -17,7 +17,7 @@ from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.policies import Model
 from headrace_infra.reading import newest_record, offset_of
 from headrace_learner.alerts import Alerts
-from headrace_schemas.errors import HeadraceError
+from headrace_learner.release.tenure import Tenure
 from headrace_schemas.records import JournalBranch, JournalRound, Rollout, VersionRef, encode, now_micros
 from headrace_schemas.topics import Topics
 
@@ -25,10 +25,6 @@ _JOURNAL_SECONDS = 1.0
 # An idle learner repeats its rollout record this often, which is how it finds that it has been fenced.
 _REPEAT_SECONDS = 5.0
 _CALL_SECONDS = 2.0
-
-
-class FencedError(HeadraceError):
-    """Another learner has taken over the loop."""
 
 
 class Release(NamedTuple):
@@ -42,9 +38,11 @@ class Release(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, cluster: Cluster, topics: Topics, alerts: Alerts, past_branch: int) -> None:
+    def __init__(self, cluster: Cluster, topics: Topics, alerts: Alerts, tenure: Tenure, past_branch: int) -> None:
         """Fences any other learner. The new branch is above `past_branch` and every one in Kafka."""
         self._cluster, self._topics, self._alerts = cluster, topics, alerts
+        self._tenure = tenure
+        tenure.check()
         self._producer = cluster.producer(
             {"transactional.id": f"{topics.name}.learner", "queue.buffering.max.messages": 0}
         )
@@ -54,8 +52,8 @@ class Publisher:
             raise cluster.unreachable(error) from error
         self.rollout = newest_record(cluster, topics.rollout, Rollout)
         """The last one committed."""
-        self._committed_branch = max(self._newest_branch(), self.rollout.epoch if self.rollout else 0)
-        self.branch = max(self._committed_branch, past_branch) + 1
+        tenure.branch = max(tenure.newest_branch(), self.rollout.epoch if self.rollout else 0, tenure.branch or 0)
+        self.branch = max(tenure.branch, past_branch) + 1
         self._changed = threading.Condition()
         self._entries: list[JournalBranch | JournalRound] = []
         self._release: Release | None = None
@@ -102,8 +100,7 @@ class Publisher:
         if not isinstance(self._failure, KafkaException):
             raise self._failure
         # A transaction that timed out, as in a long pause, fails just as a fenced one does.
-        if (branch := self._newest_branch()) > self._committed_branch:
-            raise FencedError(f"another learner (branch {branch}) has taken over {self._topics.name!r}")
+        self._tenure.check()
         raise UnavailableError(f"Kafka ended the learner's transaction: {self._failure.args[0].str()}")
 
     def close(self) -> None:
@@ -112,11 +109,6 @@ class Publisher:
             self._changed.notify_all()
         self._thread.join()
         self._producer.purge()
-
-    def _newest_branch(self) -> int:
-        kinds: tuple[type[JournalBranch | JournalRound], ...] = JournalBranch, JournalRound
-        entry = newest_record(self._cluster, self._topics.journal, *kinds)
-        return entry.branch if entry else 0
 
     def _run(self) -> None:
         committed_at = time.monotonic()
@@ -152,7 +144,7 @@ class Publisher:
         with self._changed:
             del self._entries[: len(entries)]
             if entries:
-                self._committed_branch = self.branch
+                self._tenure.branch = self.branch
             if release:
                 self.rollout, self._release = rollout, None
             self._safe = count

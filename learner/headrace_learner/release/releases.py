@@ -3,33 +3,51 @@
 import hashlib
 import math
 import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT
 
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster
 from headrace_infra.policies import Model
-from headrace_infra.reading import PartitionReader
+from headrace_infra.reading import OffsetGoneError, PartitionReader, newest_record
 from headrace_learner.release.onnx_export import OnnxExporter
 from headrace_learner.release.publisher import Publisher, Release
 from headrace_learner.settings import Settings
 from headrace_learner.training.trainer import Trainer
-from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import Manifest, PolicyVersion, Position, VersionRef, now_micros
+from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.records import Manifest, PolicyVersion, Position, Rollout, VersionRef, now_micros
 from headrace_schemas.spaces import Spaces
 
+# If Kafka has lost its versions, nobody knows how many were published after the last checkpoint.
+_VERSION_GAP = 1_000_000
 
-def latest_version(cluster: Cluster, settings: Settings, spaces: Spaces) -> tuple[Manifest, VersionRef] | None:
+
+class Published(NamedTuple):
+    highest: int = 0
+    live: Manifest | None = None
+    ref: VersionRef = VersionRef(0, 0)
+
+
+def read_published(cluster: Cluster, settings: Settings, spaces: Spaces) -> Published:
+    """The rollout record says which version counts, so a stray one on the policies topic decides nothing."""
+    rollout = newest_record(cluster, settings.topics.rollout, Rollout)
     with PartitionReader(cluster, settings.topics.policies) as reader:
-        if not (found := reader.newest(PolicyVersion)):
-            return None
-        manifest = found[0].manifest
-        if manifest.spaces != spaces:
-            raise HeadraceError(
-                f"spaces: {settings.name!r} has policies for {manifest.spaces}, but the settings give {spaces}. "
-                "A new problem needs a new name."
-            )
-        return manifest, policies.locate(reader, manifest.version)
+        newest = found[0].manifest.version if (found := reader.newest(PolicyVersion)) else 0
+        published = Published(max(newest, rollout.live.version if rollout else 0))
+        # If neither can be read, the learner publishes a version of its own.
+        for named in [rollout, None] if newest else []:
+            with suppress(MalformedError, OffsetGoneError):
+                ref = named.live if named else policies.locate(reader, newest)
+                published = Published(published.highest, policies.fetch(reader, ref).manifest, ref)
+                break
+    if published.live and published.live.spaces != spaces:
+        raise HeadraceError(
+            f"spaces: {settings.name!r} has policies for {published.live.spaces}, but the settings give {spaces}. "
+            "A new problem needs a new name."
+        )
+    return published
 
 
 class Releases:
@@ -39,7 +57,7 @@ class Releases:
         trainer: Trainer,
         exporter: OnnxExporter,
         publisher: Publisher,
-        latest: tuple[Manifest, VersionRef] | None,
+        published: Published,
         past_version: int,
     ) -> None:
         """`past_version` is the highest known from elsewhere, in case Kafka has lost its topics."""
@@ -49,15 +67,10 @@ class Releases:
             exporter,
             publisher,
         )
-        self.latest: Manifest | None = latest[0] if latest else None
-        self._found = latest[1] if latest else VersionRef(0, 0)
+        self.latest, self._found, self.version = published.live, published.ref, published.highest
+        if past_version > published.highest:
+            self.version = (past_version // _VERSION_GAP + 2) * _VERSION_GAP
         rollout = publisher.rollout
-        known = [
-            past_version,
-            self.latest.version if self.latest else 0,
-            rollout.live.version if rollout else 0,
-        ]
-        self.version = max(known)
         self._number, self._steps = (rollout.number, rollout.steps) if rollout else (0, 0)
         self._level: float | None = None
         self._released_at = -math.inf

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _BATCH_BYTES = 2**20
 _BATCH_MESSAGES = 4096
 _CHECK_SECONDS = 2.0
+_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
 
 
 class TopicReplacedError(HeadraceError):
@@ -56,7 +57,7 @@ class Ingest:
             }
         )
         self._rejected = cluster.producer({"message.timeout.ms": 0})
-        self._admin, self._group = cluster.admin(), GroupOffsets(cluster, topics)
+        self._admin = cluster.admin()
         self._answer = ask_about(self._admin, self._topic)
         self._check_at = 0.0
         self._unverified: dict[int, Bookmark] = {}
@@ -65,6 +66,7 @@ class Ingest:
         self.earliest: dict[int, int] = {}
         self.spans: deque[SpanContext] = deque(maxlen=telemetry.MAX_LINKS)
         self._add_partitions(facts.partitions)
+        self._group = GroupOffsets(cluster, topics)
 
     def close(self) -> None:
         self._group.close()
@@ -214,6 +216,12 @@ class Ingest:
             if describe_topic(self._admin, self._topic).id != self._store.totals.topic_id:
                 raise TopicReplacedError(f"{self._topic} was deleted and created again")
             self._seek(partition)
+        elif error.code() in _UNREADABLE:
+            self._alerts.event(
+                f"unreadable {partition}",
+                f"a batch of messages near offset {event.offset()} of {self._topic}[{partition}] cannot be read "
+                f"({error.str()}), and its steps are not stored. Check the broker's disk.",
+            )
         else:
             logger.warning("reading %s: %s", self._topic, error.str())
 

@@ -18,13 +18,15 @@ from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.recovery import recover
 from headrace_learner.release.onnx_export import OnnxExporter
 from headrace_learner.release.publisher import Publisher
-from headrace_learner.release.releases import Releases, latest_version
+from headrace_learner.release.releases import Releases, read_published
+from headrace_learner.release.tenure import Tenure
 from headrace_learner.replay.blocks import Cursor
 from headrace_learner.replay.ingest import Ingest
 from headrace_learner.settings import Settings
 from headrace_learner.training import devices
 from headrace_learner.training.heartbeat import Heartbeat
 from headrace_learner.training.rounds import Rounds
+from headrace_learner.training.topic_watch import TopicWatch
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.records import JournalBranch, Manifest, PartitionOffset, Status, now_micros
 
@@ -42,22 +44,24 @@ _UNPACED_STEPS = 10_000
 class Learner:
     """The caller holds the loop's lock."""
 
-    def __init__(self, settings: Settings, alerts: Alerts, heartbeat: Heartbeat) -> None:
+    def __init__(self, settings: Settings, alerts: Alerts, heartbeat: Heartbeat, tenure: Tenure) -> None:
         self._settings, self._alerts, self._heartbeat = settings, alerts, heartbeat
         with ExitStack() as stack:
-            self._open(stack)
+            self._open(stack, tenure)
             self._resources = stack.pop_all()
 
-    def _open(self, stack: ExitStack) -> None:
+    def _open(self, stack: ExitStack, tenure: Tenure) -> None:
         settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
         spaces, device = settings.spaces.resolve(), devices.choose_device(settings.training)
         cluster = Cluster(kafka.bootstrap_servers)
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days)
-        latest = latest_version(cluster, settings, spaces)
+        tenure.check()
+        self._topic_watch = TopicWatch(cluster, topics)
+        live = read_published(cluster, settings, spaces).live
         self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
         stack.enter_context(self.store)
-        if not resumed and latest and latest[0].updates:
-            self._start_afresh(latest[0], unreachable)
+        if not resumed and live and live.updates:
+            self._start_afresh(live, unreachable)
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
         if snapshot:
             self.trainer.restore(snapshot)
@@ -66,7 +70,7 @@ class Learner:
         stack.callback(self._ingest.close)
 
         # All that can refuse these settings is done, so it is time to fence any other learner.
-        self._publisher = Publisher(cluster, topics, self._alerts, past_branch)
+        self._publisher = Publisher(cluster, topics, self._alerts, tenure, past_branch)
         stack.callback(self._publisher.close)
         branch, self._device = self._publisher.branch, devices.describe(device)
         self._publisher.journal(
@@ -86,8 +90,8 @@ class Learner:
         cursor = resumed.cursor if resumed else Cursor()
         self.rounds = Rounds(self.trainer, self.store, cursor, branch, self._publisher.journal)
         # The learner that was fenced may have published since the first look.
-        latest, past_version = latest_version(cluster, settings, spaces), resumed.version if resumed else 0
-        self._releases = Releases(settings, self.trainer, exporter, self._publisher, latest, past_version)
+        published, past_version = read_published(cluster, settings, spaces), resumed.version if resumed else 0
+        self._releases = Releases(settings, self.trainer, exporter, self._publisher, published, past_version)
         self._keeper = Keeper(settings, self.store, self._alerts, resumed)
         stack.callback(self._keeper.close)
         self._checkpoints, self._saved_round = 0, 0
@@ -99,10 +103,12 @@ class Learner:
 
     def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
-        if unreachable:
+        # A disk that is not mounted yet, or a misspelt bucket, looks just like an empty mirror.
+        disk_lost = self._settings.checkpoints.mirrors and not self.store.totals.head.blocks
+        if unreachable or disk_lost:
             raise UnavailableError(
-                f"there is no checkpoint at hand, and {unreachable[0]}\nTo train afresh from the topic "
-                "instead of waiting for it, take it out of checkpoints.mirrors."
+                f"there is no checkpoint at hand, and {unreachable[0] if unreachable else 'no mirror shows one'}\n"
+                "To train afresh from the topic instead of waiting for the mirror, take it out of checkpoints.mirrors."
             )
         self._alerts.event(
             "afresh",
@@ -119,6 +125,7 @@ class Learner:
     def step(self, hurry: bool = False, ingest: bool = True) -> None:
         """Ingest a while, then run at most one round. With `hurry`, short rounds are not put off."""
         self._publisher.check()
+        self._topic_watch.check()
         rounds, before = self.rounds, self.store.totals
         if ingest:
             deadline = time.monotonic() + _INGEST_SECONDS

@@ -7,11 +7,13 @@ import time
 from pathlib import Path
 
 import torch
+from confluent_kafka import KafkaException
 
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.checkpoints.recovery import set_aside, store_path
+from headrace_learner.release.tenure import FencedError, Tenure
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
 from headrace_learner.settings import Settings
@@ -36,11 +38,13 @@ class Service:
         self._alerts = Alerts()
         self._watch = SettingsWatch(path, self._alerts)
         self._settings = load_settings(path)
-        # The last settings that a learner started with; None until one has.
-        self._proven: Settings | None = None
+        self._started = False
+        # What to go back to, until edited settings have been through a round of updates.
+        self._fallback: Settings | None = None
         self._divergences: list[float] = []
         cluster = Cluster(self._settings.kafka.bootstrap_servers)
         self._heartbeat = Heartbeat(cluster, self._settings.topics, self._alerts)
+        self._tenure = Tenure(cluster, self._settings.topics)
 
     def run(self, stop: threading.Event) -> Status | None:
         """Until `stop` is set or the work is done. What fails at the first start is raised, not retried."""
@@ -56,8 +60,8 @@ class Service:
     def _attempt(self, stop: threading.Event) -> bool:
         """Run one learner. Returns whether the work is done."""
         try:
-            with Learner(self._in_force(), self._alerts, self._heartbeat) as learner:
-                self._proven = self._settings
+            with Learner(self._in_force(), self._alerts, self._heartbeat, self._tenure) as learner:
+                self._started = True
                 self._alerts.clear("restart")
                 return self._drive(learner, stop)
         except DivergedError as error:
@@ -65,18 +69,14 @@ class Service:
         except DamagedStoreError as error:
             self._alerts.event("store", f"{error}. It is set aside, and filled again from a checkpoint and the topic.")
             set_aside(store_path(self._settings))
-        except (StoreError, UnavailableError) as error:
-            if not self._proven:
-                raise
-            remedy = " Free some space there; new steps wait in Kafka." if isinstance(error, StoreError) else ""
-            key = "disk" if isinstance(error, StoreError) else "restart"
-            self._alerts.set(key, f"the learner is starting again: {str(error).rstrip('.')}.{remedy}")
-            self._heartbeat.send_pause("paused by a fault")
-            stop.wait(_RETRY_SECONDS)
-        except (HeadraceError, torch.OutOfMemoryError) as error:
-            if self._proven and self._proven is not self._settings:
+        except FencedError:
+            raise
+        except (StoreError, UnavailableError, KafkaException) as error:
+            self._pause(error, stop)
+        except (HeadraceError, RuntimeError, MemoryError) as error:  # Torch is out of memory with a RuntimeError.
+            if self._fallback:
                 self._watch.refuse(str(error))
-                self._settings = self._proven
+                self._settings, self._fallback = self._fallback, None
             elif isinstance(error, torch.OutOfMemoryError):
                 raise HeadraceError(
                     f"out of GPU memory; lower replay.memory_mb or raise training.gpu_memory_mb: {error}"
@@ -94,18 +94,30 @@ class Service:
                 # A start proves little on a full disk, but a write does.
                 if learner.store.totals is not first:
                     self._alerts.clear("disk")
+                if learner.rounds.loss is not None:
+                    self._fallback = None
                 done = (enough and learner.rounds.caught_up) or (self._until_idle and learner.idle())
                 if settings := self._watch.changed(self._settings):
                     changes = "; ".join(differences(self._settings, settings).values())
                     logger.info("the settings have changed, so the learner checkpoints and restarts: %s", changes)
-                    learner.finish()
-                    self._settings, self._divergences = settings, []
+                    self._fallback, self._settings, self._divergences = self._fallback or self._settings, settings, []
                     self._alerts.clear("halted")
+                    learner.finish()
                     return False
         except TopicReplacedError:
             pass  # The next start reports it, and reads the new topic from its beginning.
         learner.finish()
         return done
+
+    def _pause(self, error: Exception, stop: threading.Event) -> None:
+        cause = f"Kafka: {error.args[0].str()}" if isinstance(error, KafkaException) else str(error)
+        if not self._started:
+            raise HeadraceError(cause) from error
+        disk = isinstance(error, StoreError)
+        remedy = " Free some space there; new steps wait in Kafka." if disk else ""
+        self._alerts.set("disk" if disk else "restart", f"the learner is starting again: {cause.rstrip('.')}.{remedy}")
+        self._heartbeat.send_pause("paused by a fault")
+        stop.wait(_RETRY_SECONDS)
 
     def _in_force(self) -> Settings:
         if len(self._divergences) < _MAX_DIVERGENCES:
