@@ -5,6 +5,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from headrace_agents import DeliveryError
+from headrace_agents import courier as courier_module
 from headrace_agents import sender as sender_module
 from headrace_agents.courier import Courier
 from headrace_agents.policy import Policy
@@ -129,8 +130,8 @@ def test_a_failure_in_sending_loses_nothing(stand_in, agent, root, errors, monke
 def test_no_call_hangs_when_sending_and_spooling_both_fail(agent, errors, monkeypatch):
     monkeypatch.setattr(Courier, "_send", fail)
     monkeypatch.setattr(Spool, "write", fail)
-    monkeypatch.setattr(courier, "MEMORY_BYTES", 10_000)
-    monkeypatch.setattr(sender, "_UNSEALED_BYTES", 10_000)
+    monkeypatch.setattr(courier_module, "MEMORY_BYTES", 10_000)
+    monkeypatch.setattr(sender_module, "_UNSEALED_BYTES", 10_000)
     episode = agent.episode(A)
     for _ in range(10):
         episode.record_many([0] * 200, [A] * 200, [0] * 200)
