@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -11,9 +12,11 @@ import torch
 
 from benchmarks import peers
 from benchmarks.measuring import rate, rounds_of, spread, synthetic_steps, trainer_on
+from headrace_schemas.framing import frame
 from headrace_schemas.records import PolicyVersion, now_micros
 from headrace_schemas.spaces import Spaces
 from tests.support.loop import HEADRACE, headrace, running_loop
+from tests.support.plain_steps import plain
 
 _SEEDS = range(10)
 
@@ -85,6 +88,41 @@ def act():
         )
 
 
+def outage():
+    observation, times = np.zeros(4, np.float32), {}
+    with running_loop(training={"replay_ratio": 0}) as loop:
+        agent = loop.agent()
+        episode = agent.episode(observation)
+        for state, change in [("up", lambda: None), ("down", loop.broker.stop)]:
+            change()
+            times[state] = microseconds(lambda: (episode.act(), episode.observe(observation, 1.0)), 200_000)
+        agent.close(0)
+    for state, values in times.items():
+        yield f"Act plus observe with Kafka {state}, µs: {np.median(values):.1f} (p99 {np.percentile(values, 99):.0f})"
+
+
+def other_inputs():
+    """Into the store, as in `ingest`: inputs that nothing was tuned to."""
+    random = np.random.default_rng(0)
+    with running_loop() as loop:
+        record = {"producer_id": os.urandom(16), "observation": [0.5] * 4, "next_observation": [1.5] * 4}
+        messages = [frame("Transition", plain(**record, sequence=n, index=n)) for n in range(90_000)]
+        started = time.perf_counter()
+        loop.produce(loop.topics.transitions, messages, key=b"plain")
+        loop.until(lambda status: status.stored == len(messages), "every step")
+        seconds = time.perf_counter() - started
+        yield f"Steps/s into the store, plain `Transition` records: {len(messages) / seconds:,.0f}"
+    for name, shape, count in [("one-step episodes", (4,), 300_000), ("84×84 floats", (84, 84), 10_000)]:
+        spaces = {"observation": {"type": "box", "shape": shape}, "action": {"type": "discrete", "n": 2}}
+        with running_loop(spaces=spaces, training={"replay_ratio": 0}) as loop:
+            agent, pool = loop.agent(), random.standard_normal((100, *shape), np.float32)
+            started = time.perf_counter()
+            for number in range(count):
+                agent.episode(pool[number % 100]).record(0, pool[(number + 50) % 100], 1.0, True)
+            loop.until(lambda status, count=count: status.stored == count, "every step")
+            yield f"Steps/s into the store, {name}, training off: {count / (time.perf_counter() - started):,.0f}"
+
+
 def ingest():
     """From the first call until the learner, which trains meanwhile, reports the last step stored."""
     random = np.random.default_rng(0)
@@ -132,7 +170,7 @@ def swap():
 
 
 def main():
-    rows = {row.__name__: row for row in (updates, act, ingest, swap, cartpole, acrobot)}
+    rows = {row.__name__: row for row in (updates, act, outage, ingest, other_inputs, swap, cartpole, acrobot)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; by default all")
     names = parser.parse_args().rows or list(rows)

@@ -16,11 +16,9 @@ import numpy as np
 import psutil
 
 from benchmarks.measuring import spread
-from headrace_infra.kafka import Cluster
 from headrace_learner.alerts import Alerts
-from headrace_learner.release.tenure import Tenure
 from headrace_learner.settings_file import load_settings
-from headrace_learner.training.heartbeat import Heartbeat
+from headrace_learner.training.host import Host
 from headrace_learner.training.learner import Learner
 from tests.support.loop import running_loop
 
@@ -33,10 +31,8 @@ def peak_mb(pid):
 
 def resume(config):
     imported_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
-    settings, alerts = load_settings(Path(config)), Alerts()
-    cluster = Cluster(settings.kafka.bootstrap_servers)
-    heartbeat, tenure = Heartbeat(cluster, settings.topics, alerts), Tenure(cluster, settings.topics)
-    with Learner(settings, alerts, heartbeat, tenure) as learner:
+    settings = load_settings(Path(config))
+    with Learner(settings, Host.of(Path(config), settings, Alerts())) as learner:
         updates = learner.trainer.updates
         while learner.trainer.updates == updates:
             learner.step()

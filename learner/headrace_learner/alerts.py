@@ -30,6 +30,11 @@ class Alerts:
         if ended := self._active.pop(key, None):
             logger.info("resolved: %s", ended[0])
 
+    def forget(self, prefix: str) -> None:
+        """Drop conditions that no longer apply, without calling them resolved."""
+        for key in [key for key in list(self._active) if key.startswith(prefix)]:
+            self._active.pop(key, None)
+
     @property
     def messages(self) -> tuple[str, ...]:
         return tuple(message for message, until in list(self._active.values()) if until > time.monotonic())

@@ -142,6 +142,18 @@ def test_edits_to_the_settings_apply_while_running_or_are_refused_by_key(loop):
     assert "training.replay_ratio: 0.25 -> 0.5" in loop.learner.log.read_text()
 
 
+def test_a_failing_mirror_stops_nothing_and_its_alert_goes_when_it_is_taken_out(loop, tmp_path):
+    (tmp_path / "file").touch()
+    loop.configure(checkpoints={"mirrors": [str(tmp_path / "file" / "mirror")], "interval_episodes": 20})
+    loop.start()
+    loop.send(1000)
+    failing = loop.until(lambda status: status.alerts and status.checkpoint_at and status.updates == 250, "the alert")
+    assert "checkpoints are failing in" in failing.alerts[0]
+
+    loop.configure(checkpoints={"mirrors": []})
+    assert loop.until(lambda status: status.branch > failing.branch, "the restart").alerts == ()
+
+
 def test_a_second_learner_fences_the_first(loop, tmp_path):
     first = loop.start()
     assert "a learner is running in" in loop.refusal("learn")

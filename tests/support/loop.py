@@ -147,6 +147,7 @@ def running_loop(**sections):
     with tempfile.TemporaryDirectory() as name, LocalBroker(Path(name, "kafka")) as broker:
         os.environ["HEADRACE_STATE_DIR"] = str(Path(name, "agent-state"))
         with Loop(Path(name), broker.bootstrap_servers) as loop:
+            loop.broker = broker
             loop.configure(**sections)
             loop.start()
             yield loop

@@ -28,6 +28,7 @@ class Keeper:
 
     def __init__(self, settings: Settings, store: ReplayStore, alerts: Alerts, resumed: Summary | None) -> None:
         self._settings, self._store, self._alerts = settings.checkpoints, store, alerts
+        alerts.forget("checkpoints ")  # A failing mirror may have been taken out of the settings.
         self._coordinator = Worker(0)
         self._places = {
             location: (Writer(location, store, self._settings), Worker(_RETRY_SECONDS))

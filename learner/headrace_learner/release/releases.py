@@ -59,6 +59,7 @@ class Releases:
         publisher: Publisher,
         published: Published,
         past_version: int,
+        git_commit: str | None,
     ) -> None:
         """`past_version` is the highest known from elsewhere, in case Kafka has lost its topics."""
         self._settings, self._trainer, self._exporter, self._publisher = (
@@ -74,7 +75,7 @@ class Releases:
         self._number, self._steps = (rollout.number, rollout.steps) if rollout else (0, 0)
         self._level: float | None = None
         self._released_at = -math.inf
-        self._recipe = settings.recipe.model_dump_json()
+        self._recipe, self._git_commit = settings.recipe.model_dump_json(), git_commit
         self.link = INVALID_SPAN_CONTEXT
 
     @property
@@ -121,5 +122,6 @@ class Releases:
             updates=progress.updates,
             settings=self._recipe,
             created_at=now_micros(),
+            git_commit=self._git_commit,
         )
         return Model(self.latest, onnx)

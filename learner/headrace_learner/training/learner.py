@@ -11,7 +11,6 @@ import torch
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
-from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.checkpoints.location import LocationError
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
@@ -19,12 +18,11 @@ from headrace_learner.checkpoints.recovery import recover
 from headrace_learner.release.onnx_export import OnnxExporter
 from headrace_learner.release.publisher import Publisher
 from headrace_learner.release.releases import Releases, read_published
-from headrace_learner.release.tenure import Tenure
 from headrace_learner.replay.blocks import Cursor
 from headrace_learner.replay.ingest import Ingest
 from headrace_learner.settings import Settings
 from headrace_learner.training import devices
-from headrace_learner.training.heartbeat import Heartbeat
+from headrace_learner.training.host import Host
 from headrace_learner.training.rounds import Rounds
 from headrace_learner.training.topic_watch import TopicWatch
 from headrace_learner.training.trainer import Trainer
@@ -44,18 +42,18 @@ _UNPACED_STEPS = 10_000
 class Learner:
     """The caller holds the loop's lock."""
 
-    def __init__(self, settings: Settings, alerts: Alerts, heartbeat: Heartbeat, tenure: Tenure) -> None:
-        self._settings, self._alerts, self._heartbeat = settings, alerts, heartbeat
+    def __init__(self, settings: Settings, host: Host) -> None:
+        self._settings, self._alerts, self._heartbeat = settings, host.alerts, host.heartbeat
         with ExitStack() as stack:
-            self._open(stack, tenure)
+            self._open(stack, host)
             self._resources = stack.pop_all()
 
-    def _open(self, stack: ExitStack, tenure: Tenure) -> None:
+    def _open(self, stack: ExitStack, host: Host) -> None:
         settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
         spaces, device = settings.spaces.resolve(), devices.choose_device(settings.training)
         cluster = Cluster(kafka.bootstrap_servers)
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days)
-        tenure.check()
+        host.tenure.check()
         self._topic_watch = TopicWatch(cluster, topics)
         live = read_published(cluster, settings, spaces).live
         self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
@@ -70,7 +68,7 @@ class Learner:
         stack.callback(self._ingest.close)
 
         # All that can refuse these settings is done, so it is time to fence any other learner.
-        self._publisher = Publisher(cluster, topics, self._alerts, tenure, past_branch)
+        self._publisher = Publisher(cluster, topics, self._alerts, host.tenure, past_branch)
         stack.callback(self._publisher.close)
         branch, self._device = self._publisher.branch, devices.describe(device)
         self._publisher.journal(
@@ -91,7 +89,9 @@ class Learner:
         self.rounds = Rounds(self.trainer, self.store, cursor, branch, self._publisher.journal)
         # The learner that was fenced may have published since the first look.
         published, past_version = read_published(cluster, settings, spaces), resumed.version if resumed else 0
-        self._releases = Releases(settings, self.trainer, exporter, self._publisher, published, past_version)
+        self._releases = Releases(
+            settings, self.trainer, exporter, self._publisher, published, past_version, host.git_commit
+        )
         self._keeper = Keeper(settings, self.store, self._alerts, resumed)
         stack.callback(self._keeper.close)
         self._checkpoints, self._saved_round = 0, 0

@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 from confluent_kafka import KafkaException
 
-from headrace_infra.kafka import Cluster, UnavailableError
+from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.checkpoints.recovery import set_aside, store_path
-from headrace_learner.release.tenure import FencedError, Tenure
+from headrace_learner.release.tenure import FencedError
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
 from headrace_learner.settings import Settings
 from headrace_learner.settings_file import differences, load_settings
-from headrace_learner.training.heartbeat import Heartbeat
+from headrace_learner.training.host import Host
 from headrace_learner.training.learner import Learner
 from headrace_learner.training.settings_watch import SettingsWatch
 from headrace_learner.training.trainer import DivergedError
@@ -42,9 +42,7 @@ class Service:
         # What to go back to, until edited settings have been through a round of updates.
         self._fallback: Settings | None = None
         self._divergences: list[float] = []
-        cluster = Cluster(self._settings.kafka.bootstrap_servers)
-        self._heartbeat = Heartbeat(cluster, self._settings.topics, self._alerts)
-        self._tenure = Tenure(cluster, self._settings.topics)
+        self._host = Host.of(path, self._settings, self._alerts)
 
     def run(self, stop: threading.Event) -> Status | None:
         """Until `stop` is set or the work is done. What fails at the first start is raised, not retried."""
@@ -54,13 +52,13 @@ class Service:
                 gc.collect()  # The last learner's tensors must go before the next one's are made.
         finally:
             lock.release()
-        self._heartbeat.send_pause("stopped cleanly", stopped=True)
-        return self._heartbeat.last
+        self._host.heartbeat.send_pause("stopped cleanly", stopped=True)
+        return self._host.heartbeat.last
 
     def _attempt(self, stop: threading.Event) -> bool:
         """Run one learner. Returns whether the work is done."""
         try:
-            with Learner(self._in_force(), self._alerts, self._heartbeat, self._tenure) as learner:
+            with Learner(self._in_force(), self._host) as learner:
                 self._started = True
                 self._alerts.clear("restart")
                 return self._drive(learner, stop)
@@ -116,7 +114,7 @@ class Service:
         disk = isinstance(error, StoreError)
         remedy = " Free some space there; new steps wait in Kafka." if disk else ""
         self._alerts.set("disk" if disk else "restart", f"the learner is starting again: {cause.rstrip('.')}.{remedy}")
-        self._heartbeat.send_pause("paused by a fault")
+        self._host.heartbeat.send_pause("paused by a fault")
         stop.wait(_RETRY_SECONDS)
 
     def _in_force(self) -> Settings:
