@@ -91,7 +91,7 @@ def test_exploration_does_not_restart(loop):
     loop.until(lambda status: status.updates == 125, "the updates for 500 steps")
     loop.learner.process.send_signal(signal.SIGINT)
     assert loop.learner.process.wait(60) == 0
-    assert loop.status().state == "stopped"
+    wait_until(lambda: loop.status().state == "stopped", "the last status")
 
     loop.start()
     assert (loop.status().epsilon, loop.status().updates) == (pytest.approx(0.55), 125)

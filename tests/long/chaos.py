@@ -14,6 +14,7 @@ from pathlib import Path
 
 from headrace_infra.broker.server import LocalBroker
 from headrace_infra.reading import PartitionReader, decode_or_skip
+from headrace_learner.checkpoints.manifest import CheckpointId
 from headrace_schemas.records import PolicyVersion
 from tests.long.ledger_agent import Ledger, audit
 from tests.support.loop import Loop
@@ -144,7 +145,9 @@ class Chaos:
         self._checkpointed()
         self.loop.kill()
         folder = self.loop.settings.loop_dir / "checkpoints"
-        self._flip(max(folder.glob("*.checkpoint"), key=lambda file: file.stat().st_mtime_ns))
+        # The copy that a resume tries first: the newest, and of equals the learner's own.
+        copies = [*folder.glob("*.checkpoint"), *self.mirror.glob("*/*.checkpoint")]
+        self._flip(max(copies, key=lambda file: CheckpointId.parse(file.stem)))
         self._flip(self.random.choice(sorted((folder / "objects").glob("[0-9a-f]*"))))
         self.loop.start()
         assert any("skipped checkpoint" in text for text in self.loop.status().alerts)
