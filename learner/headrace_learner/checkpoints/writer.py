@@ -10,7 +10,7 @@ from headrace_learner.checkpoints.contents import Priorities
 from headrace_learner.checkpoints.location import Location, Stamp
 from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref, Segment, Summary
 from headrace_learner.checkpoints.retention import to_keep
-from headrace_learner.replay.blocks import Block, pack
+from headrace_learner.replay.blocks import pack
 from headrace_learner.replay.store import ReplayStore, StoreError
 from headrace_learner.settings import CheckpointSettings
 from headrace_learner.training.snapshot import Snapshot
@@ -95,21 +95,18 @@ class Writer:
         while (end := segments[-1].end if segments else None) != head and head.blocks:
             found = self._store.blocks_after(end) if end else self._store.blocks_from(first)
             blocks = [block for block in found if block.end.blocks <= head.blocks]
-            if not blocks or self._start(blocks[0]) > (end.steps if end else first):
+            if not blocks or self._store.start_of(blocks[0]) > (end.steps if end else first):
                 raise StoreError(f"the store has already evicted the steps of checkpoint {summary.id}")
             merge = bool(segments) and self._small(segments[-1])
             if merge:
                 blocks = contents.decode_blocks(self._location.get(segments[-1].ref)) + blocks
-            segment = Segment(self._put(pack(blocks)), self._start(blocks[0]), blocks[-1].end)
+            segment = Segment(self._put(pack(blocks)), self._store.start_of(blocks[0]), blocks[-1].end)
             segments[len(segments) - merge :] = [segment]
         return tuple(segments)
 
     def _small(self, segment: Segment) -> bool:
         rows_bytes = (segment.end.steps - segment.first_step) * self._store.dtype.itemsize
         return max(rows_bytes, segment.ref.size) < _SMALL_SEGMENT_BYTES
-
-    def _start(self, block: Block) -> int:
-        return block.end.steps - len(block.rows) // self._store.dtype.itemsize
 
     def _write_priorities(self, snapshot: Snapshot) -> tuple[Ref, ...]:
         if "priorities" not in snapshot.replay:

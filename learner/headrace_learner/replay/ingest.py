@@ -144,8 +144,7 @@ class Ingest:
                 self._alerts.set("kafka", f"{error}. Ingest goes on once Kafka has the topic again.")
                 return
             self._alerts.clear("kafka")
-            if facts.id != self._store.totals.topic_id:
-                raise TopicReplacedError(f"{self._topic} was deleted and created again")
+            self._require_same_topic(facts)
             if facts.partitions > len(self.positions):
                 logger.info("%s has grown to %d partitions", self._topic, facts.partitions)
                 self._add_partitions(facts.partitions)
@@ -153,6 +152,10 @@ class Ingest:
                 partition: low for partition in self.positions if (low := self._bounds(partition, True)[0]) >= 0
             }
             self._group.commit(self.positions)
+
+    def _require_same_topic(self, facts: TopicFacts) -> None:
+        if facts.id != self._store.totals.topic_id:
+            raise TopicReplacedError(f"{self._topic} was deleted and created again")
 
     def _add_partitions(self, count: int) -> None:
         with suppress(KafkaException):  # It only refreshes the client's view, and `_seek` reports an outage.
@@ -213,8 +216,7 @@ class Ingest:
             self.positions[partition] = max(self.positions[partition], offset_of(event))
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             # A new topic under the old name looks like a cut log, so that is ruled out first.
-            if describe_topic(self._admin, self._topic).id != self._store.totals.topic_id:
-                raise TopicReplacedError(f"{self._topic} was deleted and created again")
+            self._require_same_topic(describe_topic(self._admin, self._topic))
             self._seek(partition)
         elif error.code() in _UNREADABLE:
             self._alerts.event(

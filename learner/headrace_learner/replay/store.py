@@ -130,7 +130,11 @@ class ReplayStore:
     @property
     def first_step(self) -> int:
         oldest = self.blocks_from(0, max_bytes=1)
-        return oldest[0].end.steps - len(oldest[0].rows) // self.dtype.itemsize if oldest else 0
+        return self.start_of(oldest[0]) if oldest else 0
+
+    def start_of(self, block: Block) -> int:
+        """The number of a block's first step."""
+        return block.end.steps - len(block.rows) // self.dtype.itemsize
 
     def blocks_after(self, cursor: Cursor, max_bytes: int = READ_BYTES) -> list[Block]:
         return self._scan(_block_key(cursor.steps, cursor.blocks + 1), max_bytes=max_bytes)
@@ -152,7 +156,7 @@ class ReplayStore:
                 if not blocks:
                     raise self._db.damaged(f"it lacks step {filled}")
                 for block in blocks:
-                    first, last = block.end.steps - len(block.rows) // size, min(block.end.steps, stop)
+                    first, last = self.start_of(block), min(block.end.steps, stop)
                     if first > filled:
                         raise self._db.damaged(f"it lacks step {filled}")
                     part = block.rows[(filled - first) * size : (last - first) * size]
