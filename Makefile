@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint chaos soak bench bench-scale lock
+.PHONY: demo test lint chaos soak bench bench-learning bench-scale lock
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -25,6 +25,10 @@ bench-scale: .venv/installed
 bench: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-learning: .venv/installed
+	$(INSTALL) --quiet --group bench
+	$(BIN)/python -m benchmarks.learning $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --group bench --universal \

@@ -1,6 +1,5 @@
 """Headrace beside Stable-Baselines3, both measured in one run: `make bench`, or `make bench ARGS="act ingest"`."""
 
-import argparse
 import json
 import os
 import statistics
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import peers
-from benchmarks.measuring import rate, rounds_of, spread, synthetic_steps, trainer_on
+from benchmarks.measuring import rate, rounds_of, run_rows, spread, synthetic_steps, trainer_on
 from headrace_schemas.framing import frame
 from headrace_schemas.records import PolicyVersion, now_micros
 from headrace_schemas.spaces import Spaces
@@ -169,17 +168,5 @@ def swap():
     yield f"Publish to in use, ms, {len(delays)} versions: p50 {p50:.0f}, p99 {p99:.0f}, max {max(delays):.0f}"
 
 
-def main():
-    rows = {row.__name__: row for row in (updates, act, outage, ingest, other_inputs, swap, cartpole, acrobot)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; by default all")
-    names = parser.parse_args().rows or list(rows)
-    if unknown := set(names) - set(rows):
-        parser.error(f"no such row: {', '.join(unknown)}")
-    for name in names:
-        for line in rows[name]():
-            print(line, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, updates, act, outage, ingest, other_inputs, swap, cartpole, acrobot)

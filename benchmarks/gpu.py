@@ -7,6 +7,8 @@ With `--device cpu` it runs the same checks on the CPU alone, which tests this s
 
 import argparse
 import sys
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -21,45 +23,64 @@ from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER  # noqa: E402
 from headrace_learner.settings import TrainingSettings  # noqa: E402
 from headrace_learner.training import devices  # noqa: E402
 from headrace_schemas.errors import HeadraceError  # noqa: E402
-from headrace_schemas.spaces import Spaces  # noqa: E402
+from headrace_schemas.spaces import Space, Spaces  # noqa: E402
 
-SPACES = Spaces.of((8,), 2)
-STEPS = synthetic_steps(SPACES, 50_000)
-REPLAYS = {"prioritized": {}, "uniform": {"priority_exponent": 0}, "rotating": {"memory_mb": 1}}
+LEVER = Space("box", "float32", (1,), low=(-1.0,), high=(1.0,))
+VECTOR, PARTS = [Space("box", "float32", (8,))], [Space("box", "uint8", (24, 24, 3), key="a"), Space.discrete(9, "b")]
+# Spaces and recipes that between them take every path on the device.
+CASES = {
+    "dqn, prioritized": (Spaces.of((8,), 2), {}),
+    "dqn, uniform": (Spaces.of((8,), 2), {"replay": {"priority_exponent": 0}}),
+    "dqn, rotating": (Spaces.of((8,), 2), {"replay": {"memory_mb": 1}}),
+    "dqn, close to the logs": (Spaces.of((8,), 2), {"algorithm": {"closeness": 0.1}}),
+    "dqn, an image in a dict": (Spaces.checked(PARTS, Space.discrete(2)), {"algorithm": {"batch_size": 16}}),
+    "bandit": (Spaces.of((8,), 2), {"algorithm": {"name": "bandit"}}),
+    "sac": (Spaces.checked(VECTOR, LEVER), {}),
+    "sac, close to the logs": (Spaces.checked(VECTOR, LEVER), {"algorithm": {"closeness": 0.1}}),
+}
 
 
-def trained(device, kernel, replay, rounds, updates=8):
-    trainer = trainer_on(STEPS, SPACES, {"replay": replay}, device, kernel)
+@cache
+def steps_for(spaces):
+    return synthetic_steps(spaces, 2000 if spaces.is_dict else 50_000)
+
+
+def trained(device, kernel, case, rounds, updates=8):
+    spaces, recipe = CASES[case]
+    trainer = trainer_on(steps_for(spaces), spaces, recipe, device, kernel)
     for _ in range(rounds):
         trainer.train(updates)
     return trainer
 
 
 def weights(trainer):
-    return trainer.snapshot().algorithm["online"]
+    return np.concatenate([value for name, value in trainer.snapshot().algorithm.items() if name.endswith("weights")])
 
 
-def matches_cpu(device, kernel, replay):
+def matches_cpu(device, kernel, case):
     """One round, since rounding changes priorities, and with them later draws."""
-    start, expected = (weights(trained("cpu", EAGER, replay, rounds)) for rounds in (0, 1))
-    error = np.linalg.norm(weights(trained(device, kernel, replay, 1)) - expected) / np.linalg.norm(expected - start)
+    start, expected = (weights(trained("cpu", EAGER, case, rounds)) for rounds in (0, 1))
+    error = np.linalg.norm(weights(trained(device, kernel, case, 1)) - expected) / np.linalg.norm(expected - start)
     return error < 0.01, f"differs from the CPU by {error:.1e} of the distance that the weights moved"
 
 
-def resumes_exactly(device, kernel, replay):
-    whole, half, resumed = (trained(device, kernel, replay, rounds) for rounds in (6, 3, 0))
+def resumes_exactly(device, kernel, case):
+    whole, half, resumed = (trained(device, kernel, case, rounds) for rounds in (6, 3, 0))
     resumed.restore(half.snapshot())
     for _ in range(3):
         resumed.train(8)
     return np.array_equal(weights(whole), weights(resumed)), "6 rounds against 3, a restore and 3, bit for bit"
 
 
-def learns(device, kernel):
-    trainer = trainer_on(STEPS, SPACES, {"algorithm": {"gamma": 0.5}}, device, kernel)
+def learns(device, kernel, case):
+    spaces = CASES[case][0]
+    trainer = trainer_on(steps_for(spaces), spaces, {"algorithm": {"gamma": 0.5}}, device, kernel)
     for _ in range(30):
         trainer.train(32)
     observations = torch.randn(2000, 8, generator=torch.Generator().manual_seed(1))
-    right = (trainer.algorithm.policy(observations.to(device)).cpu() == (observations[:, 0] > 0)).float().mean()
+    mask = [torch.ones(1, 2, dtype=torch.bool, device=device)] if spaces.discrete else []
+    chosen = trainer.assembly.policy(observations.to(device), *mask).cpu().flatten() > 0
+    right = (chosen == (observations[:, 0] > 0)).float().mean()
     return bool(right > 0.9), f"{right:.1%} of fresh actions are right"
 
 
@@ -77,20 +98,22 @@ def main():
 
     results = {}
     for kernel in kernels:
-        for name, replay in REPLAYS.items():
-            results[f"{kernel}, {name}, numbers"] = matches_cpu(device, kernel, replay)
-            results[f"{kernel}, {name}, resume"] = resumes_exactly(device, kernel, replay)
-        results[f"{kernel}, learning"] = learns(device, kernel)
+        for case in CASES:
+            results[f"{kernel}, {case}, numbers"] = matches_cpu(device, kernel, case)
+            results[f"{kernel}, {case}, resume"] = resumes_exactly(device, kernel, case)
+        for case in ("dqn, prioritized", "sac"):
+            results[f"{kernel}, {case}, learning"] = learns(device, kernel, case)
     for name, (passed, detail) in results.items():
         print(f"{'ok  ' if passed else 'FAIL'} {name}: {detail}")
 
-    for width, batch in [] if options.checks_only else [(64, 128), (256, 256), (1024, 1024)]:
+    sizes = [] if options.checks_only else [(64, 128), (256, 256), (1024, 1024)]
+    for case, (width, batch) in product(("dqn, prioritized", "sac"), sizes):
         for where, kernel in dict.fromkeys([(torch.device("cpu"), EAGER), *((device, kernel) for kernel in kernels)]):
-            recipe = {"algorithm": {"hidden": [width, width], "batch_size": batch}}
-            work = rounds_of(trainer_on(STEPS, SPACES, recipe, where, kernel))
+            spaces, recipe = CASES[case][0], {"algorithm": {"hidden": [width, width], "batch_size": batch}}
+            work = rounds_of(trainer_on(steps_for(spaces), spaces, recipe, where, kernel))
             work()
             rates = [rate(work) for _ in range(3)]
-            print(f"{width}×{width}, batch {batch}, {where.type} {kernel}: {spread(rates)} updates/s")
+            print(f"{case}, {width}×{width}, batch {batch}, {where.type} {kernel}: {spread(rates)} updates/s")
     sys.exit(0 if all(passed for passed, _ in results.values()) else 1)
 
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
-
-from numpy.typing import ArrayLike
+from typing import Any, Self
 
 from headrace_agents import checks
+from headrace_agents.choosing import Action
 from headrace_agents.connection import CLOSE_SECONDS, Connection, Options, Parts
 from headrace_agents.episode import Episode, act_together
+from headrace_agents.packing import Observation, Packer
 from headrace_agents.sender import Delivery
 from headrace_infra import folders
 from headrace_infra.kafka import Cluster
@@ -61,6 +61,7 @@ class Agent:
         options = Options(Cluster(bootstrap_servers), topics, agent_id, folder, spool_bytes, checks.seed(seed))
         self._connection = Connection(options, checks.seconds(timeout_seconds))
         self.spaces = self._parts.follower.serving.policy.spaces
+        self._packer = Packer(self.spaces)
 
     @property
     def version(self) -> int:
@@ -69,7 +70,7 @@ class Agent:
 
     @property
     def exploration(self) -> float:
-        """The chance that the next `act` is random."""
+        """The chance that the next `act` is random; for a Box, the bound of its noise as a share of the range."""
         return self._parts.follower.serving.exploration
 
     @property
@@ -82,15 +83,15 @@ class Agent:
         """For each partition that this agent writes to, the offset after its last acknowledged message."""
         return self._parts.sender.courier.offsets
 
-    def episode(self, observation: ArrayLike) -> Episode:
+    def episode(self, observation: Observation) -> Episode:
         """Start an episode at its first observation."""
-        return Episode(self._connection, self.spaces, observation)
+        return Episode(self._connection, self._packer, observation)
 
-    def act(self, episodes: Iterable[Episode]) -> list[int]:
-        """`Episode.act` for many episodes, in one inference."""
+    def act(self, episodes: Iterable[Episode], masks: Any = None) -> list[Action]:
+        """`Episode.act` for many episodes, in one inference. `masks` has a mask, or None, for each."""
         if not isinstance(episodes, Iterable):
             raise checks.refuse("episodes", "a list of episodes", episodes)
-        return act_together(self._connection, list(episodes))
+        return act_together(self._connection, list(episodes), masks)
 
     def flush(self, timeout_seconds: float = 30.0) -> None:
         """Return once Kafka has acknowledged every step so far, or raise `DeliveryError`."""

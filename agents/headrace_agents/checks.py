@@ -11,13 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.steps import MAX_MAGNITUDE
+from headrace_schemas.steps import FINITE, MAX_MAGNITUDE
 
-_FLOAT32 = np.dtype("<f4")
-_FINITE = f"finite and within ±{MAX_MAGNITUDE:g}"
-_MAX_SQUARE = MAX_MAGNITUDE**2
 # Anything less is 0 in float32.
 _LEAST_PROBABILITY = 1e-45
+_MOST_DENSITY = 1e38
 # `float` would take these.
 _NOT_NUMBERS = (str, bytes, bytearray, np.complexfloating)
 
@@ -38,19 +36,11 @@ def array(field: str, value: object, shape: tuple[int, ...], kinds: str = "fiub"
         values = None
     if values is None or values.dtype.kind not in kinds:
         raise refuse(field, f"{'numbers' if 'f' in kinds else 'integers'} of shape {shape}", value)
-    if values.shape != shape:
-        raise InputError(f"{field}: expected shape {shape}, got shape {values.shape}")
-    return values
-
-
-def finite_array(field: str, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
-    values = array(field, value, shape)
-    if values.dtype is not _FLOAT32:
-        values = values.astype(np.float64, copy=False)
-    # One dot product clears nearly every input, at a third of the cost of comparing each value.
-    if not np.vdot(values, values) <= _MAX_SQUARE:
-        require_all(field, values, np.abs(values) <= MAX_MAGNITUDE, f"values that are {_FINITE}")
-    return values
+    if values.shape == shape:
+        return values
+    if (*values.shape, 1) == shape:  # A bare number, where a list of one is expected.
+        return values.reshape(shape)
+    raise InputError(f"{field}: expected shape {shape}, got shape {values.shape}")
 
 
 def require_all(field: str, values: NDArray[Any], valid: NDArray[np.bool_], expected: str) -> None:
@@ -59,33 +49,27 @@ def require_all(field: str, values: NDArray[Any], valid: NDArray[np.bool_], expe
         raise InputError(f"{field}: expected {expected}, got {values[where]} at {list(map(int, where))}")
 
 
-def observation(value: object, shape: tuple[int, ...], field: str = "observation") -> bytes:
-    """A copy, since environments often reuse their buffer."""
-    return finite_array(field, value, shape).astype(_FLOAT32, copy=False).tobytes()
-
-
 def reward(value: object) -> float:
     number = value if type(value) is float else _number(value)
     if not -MAX_MAGNITUDE <= number <= MAX_MAGNITUDE:
-        raise refuse("reward", f"one number that is {_FINITE}", value)
+        raise refuse("reward", f"one number that is {FINITE}", value)
     return number
 
 
-def probability(value: object) -> float:
+def rewards(value: object, count: int) -> NDArray[np.float64]:
+    values = array("rewards", value, (count,)).astype(np.float64, copy=False)
+    require_all("rewards", values, np.abs(values) <= MAX_MAGNITUDE, f"values that are {FINITE}")
+    return values
+
+
+def probability(value: object, discrete: bool) -> float:
+    """For a Box action it is a density, which can be above 1."""
     if value is None:
         return math.nan
-    if not _LEAST_PROBABILITY <= (number := _number(value)) <= 1:
-        raise refuse("probability", "None, or a number above 0 and at most 1", value)
+    most = 1 if discrete else _MOST_DENSITY
+    if not _LEAST_PROBABILITY <= (number := _number(value)) <= most:
+        raise refuse("probability", f"None, or a number above 0 and at most {most:g}", value)
     return number
-
-
-def action(field: str, value: Any, choices: int) -> int:
-    try:
-        if 0 <= (number := operator.index(value)) < choices:
-            return number
-    except TypeError:
-        pass
-    raise refuse(field, f"an integer from 0 to {choices - 1}", value)
 
 
 def length(field: str, value: Any) -> int:
@@ -95,18 +79,12 @@ def length(field: str, value: Any) -> int:
     raise refuse(field, "a sequence of one or more", value)
 
 
-def actions(value: object, count: int, choices: int) -> NDArray[Any]:
-    values = array("actions", value, (count,), kinds="iub")
-    require_all("actions", values, (values >= 0) & (values < choices), f"integers from 0 to {choices - 1}")
-    return values
-
-
-def probabilities(value: object, count: int) -> NDArray[Any] | float:
+def probabilities(value: object, count: int, discrete: bool) -> NDArray[Any] | float:
     if value is None:
         return math.nan
-    values = array("probabilities", value, (count,))
-    valid = (values >= _LEAST_PROBABILITY) & (values > 0) & (values <= 1)
-    require_all("probabilities", values, valid, "numbers above 0 and at most 1")
+    values, most = array("probabilities", value, (count,)), 1 if discrete else _MOST_DENSITY
+    valid = (values >= _LEAST_PROBABILITY) & (values > 0) & (values <= most)
+    require_all("probabilities", values, valid, f"numbers above 0 and at most {most:g}")
     return values
 
 

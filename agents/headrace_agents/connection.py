@@ -47,7 +47,7 @@ class Connection:
     """Use `connection.parts or connection.revive()`: `parts` is empty after `close`, and in a forked child."""
 
     def __init__(self, options: Options, timeout_seconds: float) -> None:
-        self._options = options
+        self.options = options
         self._lock = threading.Lock()
         self._inherited: Serving | None = None
         self.open_episodes: set[int] = set()
@@ -85,7 +85,7 @@ class Connection:
             self._inherited, self.parts = self.parts.follower.serving, None
 
     def _start(self, timeout_seconds: float, seed: int | None) -> Parts:
-        cluster, topics, agent_id, state_dir, spool_bytes, _ = self._options
+        cluster, topics, agent_id, state_dir, spool_bytes, _ = self.options
         # One machine may serve loops of the same name in staging and in production.
         folder = state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
         with ExitStack() as undo:

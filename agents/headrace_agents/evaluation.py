@@ -3,18 +3,24 @@
 import numpy as np
 
 from headrace_agents.environments import Environments
+from headrace_agents.packing import Packer
 from headrace_agents.policy import Policy
+from headrace_schemas.steps import pack_masks, unpack_masks
 
 _MAX_STEPS = 100_000
 
 
 def greedy_returns(policy: Policy, environments: Environments, seed: int) -> list[float]:
     """The return of one episode in each environment."""
-    observations, _ = environments.reset(seed=seed)
-    returns, running = np.zeros(environments.num_envs), np.ones(environments.num_envs, bool)
+    observations, info = environments.reset(seed=seed)
+    packer, count = Packer(policy.spaces), environments.num_envs
+    returns, running = np.zeros(count), np.ones(count, bool)
     for _ in range(_MAX_STEPS):
-        actions = policy.greedy(observations.astype(np.float32).tobytes())
-        observations, rewards, terminated, truncated, _ = environments.step(actions)
+        allowed = None
+        if "action_mask" in info:
+            allowed = unpack_masks(pack_masks(info["action_mask"].astype(bool)), policy.spaces.action.n)
+        actions = policy.greedy(packer.observations(observations, count), allowed)
+        observations, rewards, terminated, truncated, info = environments.step(actions)
         returns += rewards * running
         running &= ~(terminated | truncated)
         if not running.any():

@@ -1,6 +1,7 @@
 """One policy version, loaded and ready to act."""
 
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ from numpy.typing import NDArray
 
 from headrace_agents.screening import screen
 from headrace_infra.policies import Model
-from headrace_schemas.errors import MalformedError
+from headrace_schemas.actions import bounds_of
+from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.steps import action_rule, column, observation_dtype
 
 # onnxruntime reports to its makers by default, and reads this switch only as it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,6 +29,16 @@ def open_session(onnx: bytes) -> Any:
     return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
 
 
+@cache
+def _mask_input(choices: int) -> bytes:
+    """Protobuf merges what is appended, so these bytes make a model's constant `mask` an optional input."""
+    import onnx
+
+    entry = onnx.helper.make_tensor_value_info("mask", onnx.TensorProto.BOOL, ["masks", choices])
+    data: bytes = onnx.ModelProto(graph=onnx.GraphProto(input=[entry])).SerializeToString()
+    return data
+
+
 class Policy:
     """Safe to call from many threads."""
 
@@ -34,10 +47,16 @@ class Policy:
         self.version = model.manifest.version
         self.spaces = spaces = model.manifest.spaces
         spaces.require_supported()
-        self._shape = (-1, *spaces.observation_shape)
+        self._dtype, self._names = observation_dtype(spaces), spaces.input_names
+        self._shape, self._item = (-1, *self._dtype.shape), self._dtype.base
+        if not spaces.discrete:
+            bounds = bounds_of(spaces.action)
+            self._ranges = list(zip(bounds.low.ravel().tolist(), bounds.high.ravel().tolist(), strict=True))
         try:
-            screen(model.onnx)
-            self._run = open_session(model.onnx).run
+            constants = [tensor.name for tensor in screen(model.onnx).graph.initializer]
+            session = open_session(model.onnx + _mask_input(spaces.action.n) if "mask" in constants else model.onnx)
+            self._run = session.run
+            self._needs_mask = "mask" in [entry.name for entry in session.get_inputs()]
             # The first call is slow, and better spent here than in `act`.
             self._try_out(1)
             self._try_out(2)
@@ -45,13 +64,35 @@ class Policy:
             raise MalformedError(f"version {self.version} is refused: {error}") from error
 
     def _try_out(self, count: int) -> None:
-        trial = self.greedy(bytes(count * 4 * self.spaces.observation_size))
-        choices = self.spaces.action.n
-        if trial.shape != (count,) or trial.dtype != np.int64 or not 0 <= min(trial) <= max(trial) < choices:
-            raise MalformedError(f"expected {count} int64 actions from 0 to {choices - 1}, got {trial!r}")
+        trial, action = self._infer(bytes(count * self._dtype.itemsize), None), self.spaces.action
+        fits = trial.shape == (count, *action.shape) and trial.dtype == action.dtype
+        if not (fits and action_rule(action, trial)[1].all()):
+            raise MalformedError(f"expected {count} {action.dtype} actions in {action}, got {trial!r}")
 
-    def greedy(self, observations: bytes) -> NDArray[np.int64]:
-        """The best action for each of some float32 observations, laid end to end."""
-        inputs = {"observation": np.frombuffer(observations, np.float32).reshape(self._shape)}
-        actions: NDArray[np.int64] = self._run(["action"], inputs)[0]
+    def greedy(self, observations: bytes, allowed: NDArray[np.bool_] | None = None) -> NDArray[Any]:
+        """The best action for each of some observations, laid end to end as rows hold them."""
+        if not self.version:
+            raise HeadraceError(
+                "there is no version to act on yet: the learner is still learning from recorded steps. "
+                "Go on calling record() until agent.version is above 0."
+            )
+        return self._infer(observations, allowed)
+
+    def within_bounds(self, values: list[float]) -> bool:
+        return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))
+
+    def misbehaved(self, action: object, expected: str) -> HeadraceError:
+        return HeadraceError(f"version {self.version} chose {action}, not {expected}")
+
+    def _infer(self, observations: bytes, allowed: NDArray[np.bool_] | None) -> NDArray[Any]:
+        values = np.frombuffer(observations, self._item)
+        if self._dtype.names:
+            inputs = {key: column(values, key) for key in self._names}
+        else:
+            inputs = {"observation": values.reshape(self._shape)}
+        if allowed is not None:
+            inputs["mask"] = allowed
+        elif self._needs_mask:
+            inputs["mask"] = np.ones((1, self.spaces.action.n), np.bool_)
+        actions: NDArray[Any] = self._run(["action"], inputs)[0]
         return actions

@@ -74,7 +74,6 @@ def agent(
     as_json: Json = False,
 ) -> None:
     """Run the Gymnasium environment in `spaces.env` as an agent."""
-    from contextlib import closing
     from functools import partial
 
     from headrace_agents import Agent
@@ -89,7 +88,7 @@ def agent(
     spaces, options = settings.spaces.resolve(), settings.environments
     with (
         Agent(settings.name, cluster.bootstrap_servers, timeout_seconds=120, seed=seed) as actor,
-        closing(Pacer(cluster, settings.topics, actor)) as pacer,
+        Pacer(actor) as pacer,
         stop_on_signals() as stop,
     ):
         if actor.spaces != spaces:

@@ -46,6 +46,8 @@ def _label(key: str) -> str:
 def _text(value: object) -> str:
     if isinstance(value, list | tuple):
         return ("\n" if value and isinstance(value[0], str) else " ").join(map(_text, value)) or "none"
+    if isinstance(value, dict):
+        return "\n".join(f"{_text(key)}: {_text(item)}" for key, item in value.items()) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):

@@ -1,5 +1,6 @@
 """The commands that read a loop from Kafka, on any machine."""
 
+import hashlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,13 +47,24 @@ def export(
     config: Config,
     output: Output,
     version: Annotated[int | None, typer.Option(help="By default, the live one.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="ID", help="A checkpoint, or `latest`, in place of a version.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a policy version as one ONNX file: input `observation`, output `action`."""
+    """Write a policy version, or the policy in a checkpoint, as one ONNX file."""
     from headrace_infra.policies import read_version
 
+    if version is not None and checkpoint is not None:
+        raise HeadraceError("give either --version or --checkpoint")
     settings, cluster = load(config)
-    _write(read_version(cluster, settings.topics, version), output, as_json)
+    if checkpoint is None:
+        _write_version(read_version(cluster, settings.topics, version), output, as_json)
+        return
+    from headrace_learner.release.from_checkpoint import export_checkpoint
+
+    summary, onnx = export_checkpoint(settings, config.parent, checkpoint)
+    _write(onnx, {"checkpoint": str(summary.id)}, summary.progress, summary.spaces, output, as_json)
 
 
 def reproduce(
@@ -69,18 +81,24 @@ def reproduce(
     from headrace_learner.release.onnx_export import OnnxExporter
     from headrace_learner.training.rebuild import rebuild
 
-    trainer = rebuild(cluster, settings.topics, published.manifest.position, output.absolute().parent)
-    rebuilt = published._replace(onnx=OnnxExporter(trainer.algorithm.policy, trainer.spaces).export())
+    trainer = rebuild(cluster, settings, config.parent, published.manifest.position, output.absolute().parent)
+    exporter = OnnxExporter(trainer.assembly, settings.name)
+    rebuilt = published._replace(onnx=exporter.export(trainer.progress, version=version))
     if rebuilt != published:
         raise HeadraceError(
             f"the rebuilt model differs from version {version}. Rebuilds match only with the same torch "
-            "release and kind of processor as the learner had."
+            "release, kind of processor and plug-in code as the learner had."
         )
-    _write(rebuilt, output, as_json)
+    _write_version(rebuilt, output, as_json)
 
 
-def _write(model: "Model", output: Path, as_json: bool) -> None:
-    output.write_bytes(model.onnx)
+def _write_version(model: "Model", output: Path, as_json: bool) -> None:
     manifest = model.manifest
-    facts = {key: getattr(manifest, key) for key in ("version", "steps", "episodes", "updates", "sha256")}
-    report({"output": str(output), **facts, "spaces": str(manifest.spaces)}, as_json)
+    _write(model.onnx, {"version": manifest.version}, manifest, manifest.spaces, output, as_json)
+
+
+def _write(onnx: bytes, source: dict[str, Any], counts: object, spaces: object, output: Path, as_json: bool) -> None:
+    output.write_bytes(onnx)
+    facts = {key: getattr(counts, key) for key in ("steps", "episodes", "updates", "reward_function")}
+    digest = hashlib.sha256(onnx).hexdigest()
+    report({"output": str(output), **source, **facts, "sha256": digest, "spaces": str(spaces)}, as_json)

@@ -62,10 +62,12 @@ def _parts(reader: PartitionReader, ref: VersionRef) -> list[PolicyVersion]:
 
 def read_version(cluster: Cluster, topics: Topics, version: int | None = None) -> Model:
     """By default, the live one."""
+    if version == 0:
+        raise HeadraceError("version 0 stands for your own rule, and is no model")
     with PartitionReader(cluster, topics.policies) as reader:
         if version is not None:
             return fetch(reader, locate(reader, version))
-        if rollout := newest_record(cluster, topics.rollout, Rollout):
+        if (rollout := newest_record(cluster, topics.rollout, Rollout)) and rollout.live.version:
             return fetch(reader, rollout.live)
     raise HeadraceError(f"no version of {topics.name!r} has been published yet")
 

@@ -1,17 +1,17 @@
-"""OpenTelemetry spans, and their context in Kafka headers."""
+"""OpenTelemetry spans, their context in Kafka headers, and gauges."""
 
 import atexit
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, Literal
 
 from confluent_kafka import Message
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -84,13 +84,19 @@ def context_of(message: Message) -> SpanContext:
     return trace.get_current_span(_PROPAGATOR.extract(carrier)).get_span_context()
 
 
+@cache
+def gauge(name: str) -> metrics._Gauge:
+    """Exported over OTLP if the standard variables name an endpoint; otherwise it goes to the host's provider."""
+    return (_own_meters() or metrics.get_meter_provider()).get_meter("headrace").create_gauge(name)
+
+
 def finish() -> None:
-    """Export the last spans of Headrace's own provider, waiting only briefly for the collector."""
+    """Export the last spans and metrics of Headrace's own providers, waiting only briefly for the collector."""
     deadline = time.monotonic() + _EXIT_SECONDS
-    while _closers:
-        exiting, closer = _closers.pop()
+    for exiting, _ in _closers:
         exiting.set()
-        closer.join(max(0.0, deadline - time.monotonic()))
+    while _closers:
+        _closers.pop()[1].join(max(0.0, deadline - time.monotonic()))
 
 
 def _tracer() -> trace.Tracer:
@@ -109,37 +115,63 @@ def _tracer_of(provider: TracerProvider) -> trace.Tracer:
 @cache
 def _own_provider() -> TracerProvider | None:
     """Exports over OTLP if the standard variables name an endpoint."""
-    if not _otlp_variable("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        return None
-    if _otlp_variable("PROTOCOL") not in ("", "http/protobuf"):
-        logger.error("no spans are exported: the OTLP protocol must be http/protobuf (usually port 4318)")
+    if not _exporting("TRACES"):
         return None
     # The SDK is slow to import, and most processes never need it.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk import trace as sdk
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    resource = Resource.create({"service.name": "headrace"}).merge(OTELResourceDetector().detect())
-    provider = sdk.TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider = sdk.TracerProvider(resource=_resource(), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    _close_at_exit(provider.shutdown)
+    return provider
 
+
+@cache
+def _own_meters() -> metrics.MeterProvider | None:
+    if not _exporting("METRICS"):
+        return None
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+    provider = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter())], _resource(), shutdown_on_exit=False)
+    _close_at_exit(provider.shutdown)
+    return provider
+
+
+def _exporting(signal: str) -> bool:
+    if not _otlp_variable(signal, "ENDPOINT") or os.environ.get(f"OTEL_{signal}_EXPORTER") == "none":
+        return False
+    if _otlp_variable(signal, "PROTOCOL") not in ("", "http/protobuf"):
+        logger.error("no %s are exported: the OTLP protocol must be http/protobuf (usually port 4318)", signal.lower())
+        return False
+    return True
+
+
+def _resource() -> Any:
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+    return Resource.create({"service.name": "headrace"}).merge(OTELResourceDetector().detect())
+
+
+def _close_at_exit(shutdown: Callable[[], None]) -> None:
     # The SDK's own exit hook waits 30 s for a dead collector. The thread is started now, since
     # none can be while the interpreter exits.
     exiting = threading.Event()
 
     def shut_down() -> None:
         exiting.wait()
-        provider.shutdown()
+        shutdown()
 
     closer = threading.Thread(target=shut_down, daemon=True)
     closer.start()
     _closers.append((exiting, closer))
-    return provider
 
 
-def _otlp_variable(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+def _otlp_variable(signal: str, name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 # Exit hooks run last to first, so the spans of those that importers register are still exported.

@@ -1,16 +1,33 @@
 """Every key of `headrace.toml`, with its default and its meaning."""
 
-import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from headrace_schemas.spaces import MAX_ACTIONS, MAX_OBSERVATION_VALUES, Spaces
+from headrace_learner.plugins import NAME_PATTERN
+from headrace_learner.section import Section
+from headrace_learner.space_settings import SpacesSettings
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
 
-BACKSLASH_HINT = "write a path with backslashes in 'single quotes', or with forward slashes"
+# Where an algorithm's defaults differ from those below, which are DQN's.
+_ALGORITHM_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "dqn": {},
+    "sac": {
+        "algorithm": {"n_step": 3, "learning_rate": 2e-3, "target_rate": 0.02},
+        "replay": {"priority_exponent": 0.0},
+        "training": {"replay_ratio": 0.5},
+    },
+    "bandit": {
+        "algorithm": {"batch_size": 64, "hidden": (128,), "weight_decay": 1.0, "target_rate": 0.1, "dueling": False},
+        "replay": {"priority_exponent": 0.0},
+        "training": {"min_steps": 20, "replay_ratio": 1.0, "round_updates": 16},
+    },
+}
+_PRETRAIN_UPDATES = 10_000
 
 
 def redacted(text: str) -> str:
@@ -18,21 +35,10 @@ def redacted(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_silent_misreads(cls, given: Any, info: ValidationInfo) -> Any:
-        """Strict mode would refuse the environment's strings too, so what lax mode gets wrong is refused here."""
-        for value in given if isinstance(given, list) else [given]:
-            if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-                raise ValueError(f"is not a switch, but got {str(value).lower()}")
-            if isinstance(value, str) and any(character < " " for character in value):
-                raise ValueError(f"got a control character in {value!r}; {BACKSLASH_HINT}")
-        return given
+def _plugin_name(name: str | None, *built_in: str) -> str | None:
+    if not (name is None or name in built_in or re.fullmatch(NAME_PATTERN, name)):
+        raise ValueError(f"expected {''.join(f'{known}, ' for known in built_in)}module:object, got {name!r}")
+    return name
 
 
 class KafkaSettings(Section):
@@ -44,63 +50,21 @@ class KafkaSettings(Section):
     """How long new topics keep steps, rejections and the journal."""
 
 
-class BoxSettings(Section):
-    type: Literal["box"]
-    shape: tuple[PositiveInt, ...]
-
-    @field_validator("shape")
-    @classmethod
-    def _fits_a_message(cls, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if math.prod(shape) > MAX_OBSERVATION_VALUES:
-            raise ValueError(f"expected at most {MAX_OBSERVATION_VALUES:,} values, got {list(shape)}")
-        return shape
-
-
-class DiscreteSettings(Section):
-    type: Literal["discrete"]
-    n: int = Field(ge=2, le=MAX_ACTIONS)
-
-
-class SpacesSettings(Section):
-    env: str | None = Field(default=None, examples=["CartPole-v1"])
-    """A Gymnasium id. It stands for `observation` and `action`, and marks the loop as a simulation."""
-    observation: BoxSettings | None = Field(default=None, examples=[{"type": "box", "shape": [4]}])
-    """What the policy sees."""
-    action: DiscreteSettings | None = Field(default=None, examples=[{"type": "discrete", "n": 2}])
-    """What the policy chooses from."""
-
-    @field_validator("observation", "action", mode="before")
-    @classmethod
-    def _supported_type(cls, given: Any, info: ValidationInfo) -> Any:
-        supported = "box" if info.field_name == "observation" else "discrete"
-        if isinstance(given, dict) and given.get("type", supported) != supported:
-            raise ValueError(f"type {given['type']!r} is not supported; this release takes {supported!r}")
-        return given
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        given = (self.env is not None, self.observation is not None, self.action is not None)
-        if given not in ((True, False, False), (False, True, True)):
-            raise ValueError("give either env, or both observation and action")
-        return self
-
-    def resolve(self) -> Spaces:
-        if self.observation and self.action:
-            return Spaces.of(self.observation.shape, self.action.n)
-        from headrace_agents.environments import spaces_of  # Gymnasium is slow to import.
-
-        return spaces_of(str(self.env))
-
-
 class AlgorithmSettings(Section):
-    name: Literal["dqn"] = "dqn"
-    """The algorithm."""
+    name: str | None = Field(default=None, examples=["dqn"])
+    """`dqn`, `sac`, `bandit` or `module:Class`. By default `dqn` for a discrete action, and `sac` for a box."""
+    network: str | None = Field(default=None, examples=["my_networks:Encoder"])
+    """Your own torch network, as `module:object`. It comes before the hidden layers."""
+    closeness: float = Field(default=0.0, ge=0, le=1)
+    """How closely the policy keeps to logged actions, from 0 (not at all) to 1 (it only imitates them)."""
     gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount for each step."""
     n_step: int = Field(default=5, ge=1, le=100)
     """How many rewards are summed before the target network's estimate takes over."""
-    learning_rate: float = Field(default=2e-3, gt=0, le=1)
+    learning_rate: float = Field(default=1e-3, gt=0, le=1)
     """Adam's step size."""
+    weight_decay: float = Field(default=0.0, ge=0, le=10)
+    """Each update shrinks the weights by this times the learning rate."""
     batch_size: int = Field(default=128, ge=1, le=65_536)
     """Steps drawn for each update."""
     hidden: tuple[Annotated[int, Field(ge=1, le=16_384)], ...] = (64, 64)
@@ -113,6 +77,35 @@ class AlgorithmSettings(Section):
     """Learn a state's value and each action's advantage apart."""
     target_rate: float = Field(default=0.03, gt=0, le=1)
     """The share of the way that the target network moves to the online one, for each update."""
+    options: dict[str, JsonValue] = {}  # noqa: RUF012 (pydantic copies it)
+    """Settings of a plug-in algorithm's own."""
+
+    @field_validator("name", "network")
+    @classmethod
+    def _names_code(cls, name: str | None, info: ValidationInfo) -> str | None:
+        return _plugin_name(name, *(_ALGORITHM_DEFAULTS if info.field_name == "name" else ()))
+
+    @property
+    def uses_plugins(self) -> bool:
+        return bool(self.network) or ":" in (self.name or "")
+
+
+class RewardSettings(Section):
+    function: str | None = Field(default=None, examples=["my_rewards:shape"])
+    """Your own function from raw steps to named terms, as `module:object`. Training uses their scaled sum."""
+    scales: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+    """What each term is multiplied by; 1 if it is not named."""
+
+    @field_validator("function")
+    @classmethod
+    def _names_code(cls, name: str | None) -> str | None:
+        return _plugin_name(name)
+
+    @model_validator(mode="after")
+    def _has_terms(self) -> Self:
+        if self.scales and not self.function:
+            raise ValueError("scales needs a function, whose terms it names")
+        return self
 
 
 class ReplaySettings(Section):
@@ -122,8 +115,8 @@ class ReplaySettings(Section):
     """The memory for steps, on the training device, and their buffers. Older steps rotate in from disk."""
     priority_exponent: float = Field(default=0.5, ge=0, le=1)
     """α: a step is drawn in proportion to its last error to this power. 0 draws uniformly."""
-    importance_exponent: float = Field(default=0.5, ge=0, le=1)
-    """β: how much of the bias from priorities is corrected."""
+    importance_exponent: float = Field(default=1.0, ge=0, le=1)
+    """β: how much of the bias from priorities is corrected. Below 1, actions with noisy rewards are misvalued."""
 
 
 class TrainingSettings(Section):
@@ -131,6 +124,8 @@ class TrainingSettings(Section):
     """Updates start once this many steps are stored."""
     replay_ratio: float = Field(default=0.25, ge=0, le=1000)
     """The most updates for each stored step. 0 only stores."""
+    pretrain_updates: int = Field(default=0, ge=0)
+    """Updates that run before the first version, whatever the ratio. With `algorithm.closeness`, 10,000 by default."""
     round_updates: int = Field(default=32, ge=1, le=1024)
     """The most updates in one round."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
@@ -145,9 +140,9 @@ class ExplorationSettings(Section):
     schedule: Literal["linear", "exponential", "constant"] = "linear"
     """`linear`, `exponential`, or `constant`, which stays at `start`."""
     start: float = Field(default=0.1, ge=0, le=1)
-    """ε with no steps stored. With `spaces.env`, a schedule that decays starts at 1.0 by default."""
+    """The level with no steps stored: ε, or for a box the noise's share of the range. 1.0 with `spaces.env`."""
     end: float = Field(default=0.05, ge=0, le=1)
-    """ε from `steps` on. By default never above `start`."""
+    """The level from `steps` on. By default never above `start`."""
     steps: int = Field(default=10_000, ge=1)
     """How many stored steps it takes to get from `start` to `end`."""
 
@@ -211,10 +206,33 @@ class Recipe(Section):
     algorithm: AlgorithmSettings = AlgorithmSettings()
     replay: ReplaySettings = ReplaySettings()
     training: TrainingSettings = TrainingSettings()
+    rewards: RewardSettings = RewardSettings()
+
+    @property
+    def plugins(self) -> set[str]:
+        names = self.algorithm.name, self.algorithm.network, self.rewards.function
+        return {name for name in names if name and ":" in name}
+
+    def for_spaces(self, spaces: Spaces) -> Self:
+        """With the algorithm named, and its defaults in every key that was not given."""
+        usual = "dqn" if spaces.discrete else "sac"
+        name = self.algorithm.name or usual
+        if name in _ALGORITHM_DEFAULTS and (name == "sac") == spaces.discrete:
+            hint = ", with algorithm.gamma = 0 for one-step decisions" if name == "bandit" else ""
+            raise HeadraceError(f"algorithm.name: {name} cannot choose from {spaces.action}; use {usual}{hint}")
+        defaults = _ALGORITHM_DEFAULTS.get(name, _ALGORITHM_DEFAULTS[usual])
+        values = {key: dict(defaults.get(key, {})) for key in ("algorithm", "replay", "training")}
+        if self.algorithm.closeness:
+            # Priorities would make rare actions look common to the network that imitates the logs.
+            values["replay"]["priority_exponent"], values["training"]["pretrain_updates"] = 0.0, _PRETRAIN_UPDATES
+        for key, section in values.items():
+            section |= getattr(self, key).model_dump(exclude_unset=True)
+        values["algorithm"] |= {"name": name} | ({"gamma": 0.0, "n_step": 1} if name == "bandit" else {})
+        return self.model_copy(update={key: getattr(self, key).model_copy(update=values[key]) for key in values})
 
 
 # The keys that shape the weights. A checkpoint cannot be resumed with other values.
-SHAPE_KEYS = ("algorithm.name", "algorithm.hidden", "algorithm.layer_norm", "algorithm.dueling")
+SHAPE_KEYS = ("algorithm.name", "algorithm.network", "algorithm.hidden", "algorithm.layer_norm", "algorithm.dueling")
 
 
 class Settings(Recipe):
@@ -245,6 +263,10 @@ class Settings(Recipe):
             return given
         start = {} if exploration.get("schedule") == "constant" else {"start": 1.0}
         return given | {"exploration": start | exploration, "rollout": {"interval_seconds": 0.1} | rollout}
+
+    def resolved(self) -> Self:
+        """As the learner uses them. For a simulator, this makes the environment."""
+        return self.for_spaces(self.spaces.resolve())
 
     @property
     def topics(self) -> Topics:

@@ -14,7 +14,10 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
-from headrace_learner.settings import BACKSLASH_HINT, Section, Settings, SpacesSettings, redacted
+from headrace_learner import plugins
+from headrace_learner.section import BACKSLASH_HINT, Section
+from headrace_learner.settings import Settings, redacted
+from headrace_learner.space_settings import SpacesSettings
 from headrace_schemas.errors import HeadraceError
 
 
@@ -54,6 +57,7 @@ def load_settings(path: Path) -> Settings:
         raise SettingsError(
             "\n".join(f"{_origin(fault, path)}: {_explain(fault)}" for fault in error.errors())
         ) from None
+    plugins.look_in(path.absolute().parent)
     return _anchored(settings, path.absolute().parent)
 
 
@@ -135,7 +139,7 @@ def template(name: str, env: str | None, values: dict[str, Any] | None = None) -
     fields = SpacesSettings.model_fields
     spaces = {"env": env} if env else {key: _example(fields[key]) for key in ("observation", "action")}
     try:
-        settings = Settings.model_validate({"name": name, "spaces": spaces})
+        settings = Settings.model_validate({"name": name, "spaces": spaces}).resolved()
     except ValidationError as error:
         raise SettingsError(_explain(error.errors()[0])) from None
     active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}, **(values or {})}
@@ -167,6 +171,6 @@ def _example(field: FieldInfo) -> Any:
 
 
 def _toml(value: Any) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value:
         return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False)

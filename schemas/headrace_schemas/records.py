@@ -79,6 +79,7 @@ class JournalBranch(Struct, frozen=True):
     torch_version: str
     headrace_version: str
     created_at: int
+    reward_function: str | None = None
 
 
 class JournalRound(Struct, frozen=True):
@@ -120,6 +121,7 @@ class Status(Struct, frozen=True):
     epsilon: float
     loss: float | None
     mean_return: float | None
+    reward_terms: dict[str, float]
     lag: int
     offsets: tuple[PartitionOffset, ...]
     live_version: int

@@ -3,17 +3,19 @@
 import struct
 from collections.abc import Iterator
 from functools import cache
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_schemas.spaces import Spaces
+from headrace_schemas.actions import bounds_of
+from headrace_schemas.spaces import Space, Spaces, field_name
 
 Steps: TypeAlias = NDArray[np.void]
 
-# The squares of a layer's activations must still fit in float32, or normalising them gives NaN.
+# Sums of squares of such values still fit in float32.
 MAX_MAGNITUDE = 1e15
+FINITE = f"finite and within ±{MAX_MAGNITUDE:g}"
 
 ARMS = ("live", "candidate", "baseline")
 LIVE, CANDIDATE, BASELINE = range(len(ARMS))
@@ -26,32 +28,46 @@ SCALARS = {
     "version": "q",
     "rollout": "q",
     "reward": "d",
-    "action": "i",
-    "applied": "i",
     "probability": "f",
     "exploration": "f",
     "arm": "B",
     "terminated": "B",
     "truncated": "B",
 }
+MASKS = ("mask", "next_mask")
+OBSERVATIONS = ("observation", "next_observation")
 
-# A row is these bytes, then the observation's and the next observation's.
-pack_scalars = struct.Struct("<" + "".join(SCALARS.values()) + "x").pack
+# A row is these bytes, then those of the action, the applied action, the two masks and the two observations.
+pack_scalars = struct.Struct("<" + "".join(SCALARS.values())).pack
+
+
+def action_dtype(spaces: Spaces) -> np.dtype[Any]:
+    return np.dtype("<i4") if spaces.discrete else np.dtype((spaces.action.dtype, spaces.action.shape))
+
+
+def mask_bytes(spaces: Spaces) -> int:
+    """A mask is a bit for each action, lowest first, set if it is allowed. With none set, no mask was given."""
+    return -(-spaces.action.n // 8)
+
+
+@cache
+def observation_dtype(spaces: Spaces) -> np.dtype[Any]:
+    """A Dict's parts lie end to end."""
+    parts = [(space.key, np.dtype((space.dtype, space.shape))) for space in spaces.observation]
+    return np.dtype(parts) if spaces.is_dict else parts[0][1]
 
 
 @cache
 def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
-    """The layout of a row. The padding byte keeps observations aligned, and rows free of unset memory."""
-    return np.dtype(
-        [(name, "<" + code) for name, code in SCALARS.items()]
-        + [("padding", "B")]
-        + [(name, "<f4", spaces.observation_shape) for name in ("observation", "next_observation")]
-    )
+    fields: list[tuple[Any, ...]] = [(name, "<" + code) for name, code in SCALARS.items()]
+    fields += [(name, action_dtype(spaces)) for name in ("action", "applied")]
+    fields += [(name, "B", (mask_bytes(spaces),)) for name in MASKS if spaces.discrete]
+    return np.dtype(fields + [(name, observation_dtype(spaces)) for name in OBSERVATIONS])
 
 
-def opaque(steps: Steps, field: str) -> Steps:
-    """A view of a column with one item for each step, which numpy copies several times faster than small arrays."""
-    return steps.view(_opaque_dtype(steps.dtype))[field]
+def opaque(rows: Steps, field: str) -> Steps:
+    """A view of a column with one item for each row, which numpy copies several times faster than small arrays."""
+    return rows.view(_opaque_dtype(rows.dtype))[field]
 
 
 @cache
@@ -59,32 +75,92 @@ def _opaque_dtype(dtype: np.dtype[np.void]) -> np.dtype[np.void]:
     return np.dtype([(name, f"V{dtype[name].itemsize}") for name in dtype.names or ()])
 
 
-def observations(steps: Steps, field: str) -> NDArray[np.float32]:
-    """A contiguous copy of `observation` or `next_observation`."""
-    return opaque(steps, field).copy().view("<f4").reshape(len(steps), *steps.dtype[field].shape)
+def column(rows: Steps, field: str) -> NDArray[Any]:
+    """A contiguous copy."""
+    return opaque(rows, field).copy().view(rows.dtype[field].base).reshape(len(rows), *rows.dtype[field].shape)
+
+
+def observations(steps: Steps, field: str) -> list[NDArray[Any]]:
+    """A contiguous copy of each part of `observation` or `next_observation`."""
+    keys = steps.dtype[field].names
+    return [column(steps[field], key) for key in keys] if keys else [column(steps, field)]
+
+
+def pack_masks(allowed: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.packbits(allowed, axis=-1, bitorder="little")
+
+
+def unpack_masks(packed: NDArray[np.uint8], choices: int) -> NDArray[np.bool_]:
+    """Where no mask was given, every action is allowed."""
+    allowed = np.unpackbits(packed, axis=-1, count=choices, bitorder="little").view(np.bool_)
+    return np.array(allowed | ~allowed.any(axis=-1, keepdims=True))
 
 
 def ends_episode(steps: Steps) -> NDArray[np.bool_]:
     return np.array(steps["terminated"] | steps["truncated"], np.bool_)
 
 
-def find_faults(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, str, NDArray[np.intp]]]:
-    """Yield (field, what was expected, row numbers) for each rule that some rows break."""
-    for field, expected, valid in _rules(steps, spaces):
+class Fault(NamedTuple):
+    field: str
+    expected: str
+    rows: NDArray[np.intp]
+    values: NDArray[Any]
+    """The field in every row."""
+
+
+def find_faults(steps: Steps, spaces: Spaces) -> Iterator[Fault]:
+    """One for each rule that some rows break."""
+    for field, values, expected, valid in _rules(steps, spaces):
         if not valid.all():
-            yield field, expected, np.flatnonzero(~valid.reshape(len(steps), -1).all(axis=1))
+            yield Fault(field, expected, np.flatnonzero(~valid.reshape(len(steps), -1).all(axis=1)), values)
 
 
-def _rules(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, str, NDArray[np.bool_]]]:
-    for field in ("observation", "next_observation", "reward"):
-        values = steps[field] if field == "reward" else observations(steps, field)
-        yield field, f"finite values within ±{MAX_MAGNITUDE:g}", np.abs(values) <= MAX_MAGNITUDE
+def observation_rule(space: Space, values: NDArray[Any]) -> tuple[str, NDArray[np.bool_]] | None:
+    """What is expected of `values`, and which meet it; None if their dtype leaves no room for a fault."""
+    if space.type == "discrete":
+        return f"0 to {space.n - 1}", (values >= 0) & (values < space.n)
+    if space.type == "multi_binary" or space.dtype == "bool":
+        numbers = values.view(np.uint8) if values.dtype == np.bool_ else values
+        return "0 or 1", (numbers == 0) | (numbers == 1)
+    if space.dtype.startswith("float"):
+        limit = 65504.0 if space.dtype == "float16" else MAX_MAGNITUDE
+        return f"finite values within ±{limit:g}", np.abs(values) <= limit
+    return None
+
+
+def action_rule(action: Space, values: NDArray[Any]) -> tuple[str, NDArray[np.bool_]]:
+    if action.type == "discrete":
+        return f"0 to {action.n - 1}", (values >= 0) & (values < action.n)
+    bounds = bounds_of(action)
+    return f"values in {action}"[:200], (values >= bounds.low) & (values <= bounds.high)
+
+
+def _rules(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, NDArray[Any], str, NDArray[np.bool_]]]:
+    for field in OBSERVATIONS:
+        for space, values in zip(spaces.observation, observations(steps, field), strict=True):
+            if rule := observation_rule(space, values):
+                yield field_name(field, space), values, *rule
+    reward, probability, exploration = steps["reward"], steps["probability"], steps["exploration"]
+    yield "reward", reward, f"finite values within ±{MAX_MAGNITUDE:g}", np.abs(reward) <= MAX_MAGNITUDE
     for field in ("action", "applied"):
-        yield field, f"0 to {spaces.action.n - 1}", (steps[field] >= 0) & (steps[field] < spaces.action.n)
+        yield field, steps[field], *action_rule(spaces.action, steps[field])
     for field in ("terminated", "truncated"):
-        yield field, "0 or 1", steps[field] <= 1
+        yield field, steps[field], "0 or 1", steps[field] <= 1
     # NaN stands for an unknown probability, and passes.
-    yield "probability", "above 0 and at most 1", ~((steps["probability"] <= 0) | (steps["probability"] > 1))
-    yield "exploration", "0 to 1", (steps["exploration"] >= 0) & (steps["exploration"] <= 1)
-    yield "index", "0 or more", steps["index"] >= 0
-    yield "arm", f"0 to {len(ARMS) - 1}", steps["arm"] < len(ARMS)
+    if spaces.discrete:
+        yield "probability", probability, "above 0 and at most 1", ~((probability <= 0) | (probability > 1))
+        yield from _mask_rules(steps, spaces.action.n)
+    else:
+        yield "probability", probability, "a finite density above 0", ~((probability <= 0) | np.isinf(probability))
+    yield "exploration", exploration, "0 to 1", (exploration >= 0) & (exploration <= 1)
+    yield "index", steps["index"], "0 or more", steps["index"] >= 0
+    yield "arm", steps["arm"], f"0 to {len(ARMS) - 1}", steps["arm"] < len(ARMS)
+
+
+def _mask_rules(steps: Steps, choices: int) -> Iterator[tuple[str, NDArray[Any], str, NDArray[np.bool_]]]:
+    for field in MASKS:
+        if choices % 8:
+            yield field, steps[field], f"no bit past the first {choices}", steps[field][:, -1] < 1 << choices % 8
+    if steps["mask"].any():
+        allowed = unpack_masks(steps["mask"], choices)[np.arange(len(steps)), steps["action"] % choices]
+        yield "action", steps["action"], "one that the mask allows", allowed

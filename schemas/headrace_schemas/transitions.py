@@ -1,8 +1,5 @@
-"""Steps on the wire: `TransitionBatch` and `Transition` to and from rows."""
+"""Steps on the wire: rows to `TransitionBatch` messages, and either kind of message to rows."""
 
-import hashlib
-import math
-import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,14 +8,13 @@ from numpy.typing import NDArray
 
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.framing import frame, unframe
+from headrace_schemas.plain import plain_row
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import ARMS, SCALARS, Steps, opaque, pack_scalars, step_dtype
+from headrace_schemas.steps import MASKS, SCALARS, Steps, action_dtype, observation_dtype, opaque, step_dtype
 
 # Kafka's default limit, and a batch size that leaves room for framing under it.
 MAX_MESSAGE_BYTES = 1_048_588
 BATCH_BYTES = 900_000
-
-_COLUMNS = [name for name in SCALARS if name not in ("action", "applied")]
 
 
 class Received(NamedTuple):
@@ -30,50 +26,50 @@ class Received(NamedTuple):
     rows: bytes
 
 
-def episode_number(name: str) -> int:
-    """The 64-bit number under which an episode with a text id is stored."""
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
-
-
 class TransitionCodec:
     """Encodes and decodes the steps of one loop."""
 
     def __init__(self, spaces: Spaces) -> None:
         self.dtype = step_dtype(spaces)
-        self._spaces = spaces
-        self._steps_per_batch = max(1, BATCH_BYTES // self.dtype.itemsize)
-        self._observation = {"key": None, "dtype": "float32", "shape": list(spaces.observation_shape)}
-        self._action: dict[str, Any] = {"key": None, "dtype": "int32", "shape": []}
+        self._spaces, self._observation_dtype = spaces, observation_dtype(spaces)
+        self._observation = [{"key": s.key, "dtype": s.dtype, "shape": list(s.shape)} for s in spaces.observation]
+        self._action = {"key": None, "dtype": action_dtype(spaces).base.name, "shape": list(spaces.action.shape)}
+        self._masks = MASKS if spaces.discrete else ()
+        room = BATCH_BYTES - (2 * len(repr(self._observation).encode()) if spaces.is_dict else 0)
+        self._steps_per_batch = max(1, room // self.dtype.itemsize)
 
     def encode(self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str) -> Iterator[tuple[bytes, int]]:
         """Yield as many `TransitionBatch` messages as the steps need, each with its step count."""
         # Columns are gathered once for all messages: each large numpy copy gives up the GIL,
         # and a busy application thread takes milliseconds to hand it back.
-        columns = {name: steps[name].copy() for name in SCALARS}
-        columns["observation"] = opaque(steps, "observation").copy()
-        columns["next_step"] = self._next_steps(steps, columns["observation"])
-        unmatched = np.flatnonzero(columns["next_step"] < 0)
+        columns = {name: opaque(steps, name).copy() for name in (*SCALARS, "action", "applied", *self._masks)}
+        observations = opaque(steps, "observation").copy()
+        next_step = self._next_steps(steps, observations)
+        unmatched = np.flatnonzero(next_step < 0)
         next_observations = opaque(steps, "next_observation")[unmatched]
         for sequence, start in enumerate(range(0, len(steps), self._steps_per_batch), first_sequence):
-            count = min(self._steps_per_batch, len(steps) - start)
-            data = {name: column[start : start + count].tobytes() for name, column in columns.items()}
-            first, last = np.searchsorted(unmatched, [start, start + count])
-            overridden = data["applied"] != data["action"]
+            end = min(start + self._steps_per_batch, len(steps))
+            data = {name: column[start:end].tobytes() for name, column in columns.items()}
+            first, last = np.searchsorted(unmatched, [start, end])
             record = {
                 "producer_id": producer_id,
                 "sequence": sequence,
                 "agent": agent,
-                "count": count,
-                **{name: data[name] for name in _COLUMNS},
-                "observation": [self._observation | {"data": data["observation"]}],
-                "next_observation": [self._observation | {"data": next_observations[first:last].tobytes()}],
-                "next_step": data["next_step"],
-                "mask": None,
-                "next_mask": None,
+                "count": end - start,
+                **{name: data[name] for name in SCALARS},
+                "observation": self._tensors(observations[start:end]),
+                "next_observation": self._tensors(next_observations[first:last]),
+                "next_step": next_step[start:end].tobytes(),
+                **{name: data[name] if data.get(name, b"").strip(b"\0") else None for name in MASKS},
                 "action": self._action | {"data": data["action"]},
-                "applied": self._action | {"data": data["applied"]} if overridden else None,
+                "applied": self._action | {"data": data["applied"]} if data["applied"] != data["action"] else None,
             }
-            yield frame("TransitionBatch", record), count
+            yield frame("TransitionBatch", record), end - start
+
+    def _tensors(self, observations: Steps) -> list[dict[str, Any]]:
+        keys = self._observation_dtype.names
+        parts = [opaque(observations.view(self._observation_dtype), key) for key in keys] if keys else [observations]
+        return [layout | {"data": part.tobytes()} for layout, part in zip(self._observation, parts, strict=True)]
 
     def _next_steps(self, steps: Steps, observations: Steps) -> NDArray[np.int32]:
         """For each step, the one in the same message whose observation is its next one, or -1.
@@ -83,11 +79,12 @@ class TransitionCodec:
         order = np.argsort(steps["episode"], kind="stable")
         following = np.empty(len(steps), np.int32)
         following[order] = np.roll(order, -1)
-        expected = opaque(steps, "next_observation").copy().view("<u4")
-        differing = np.flatnonzero(observations.take(following).view("<u4") != expected)
+        word = next(size for size in (8, 4, 2, 1) if observations.itemsize % size == 0)
+        expected = opaque(steps, "next_observation").copy().view(f"u{word}")
+        differing = np.flatnonzero(observations.take(following).view(f"u{word}") != expected)
         message, place = np.divmod(following, self._steps_per_batch)
         place[message != np.arange(len(steps)) // self._steps_per_batch] = -1
-        place[differing // self._spaces.observation_size] = -1
+        place[differing // (observations.itemsize // word)] = -1
         return place.astype("<i4", copy=False)
 
     def decode(self, message: bytes | None) -> Received:
@@ -97,61 +94,46 @@ class TransitionCodec:
         name, record = unframe(message, "TransitionBatch", "Transition")
         if not 0 <= record["sequence"] < 2**62:
             raise MalformedError(f"sequence: expected 0 to 2**62, got {record['sequence']}")
-        if record["mask"] is not None or record["next_mask"] is not None:
-            raise MalformedError("mask: expected null, since this loop has no action masks")
-        rows = self._batch_rows(record) if name == "TransitionBatch" else self._single_row(record)
+        rows = self._batch_rows(record) if name == "TransitionBatch" else plain_row(record, self._spaces)
         return Received(record["producer_id"], record["sequence"], record["agent"], rows)
 
     def _batch_rows(self, record: dict[str, Any]) -> bytes:
         count = record["count"]
-        data = {name: record[name] for name in _COLUMNS}
-        data["observation"] = _tensor_data("observation", record["observation"], self._observation)
-        data["action"] = _tensor_data("action", [record["action"]], self._action)
-        data["applied"] = _tensor_data("applied", [record["applied"] or record["action"]], self._action)
+        data = {name: record[name] for name in (*SCALARS, *MASKS) if record[name] is not None}
+        if not self._masks and (given := data.keys() & MASKS):
+            raise MalformedError(f"{min(given)}: expected null, since only discrete actions have masks")
+        [data["action"]] = _tensor_data("action", [record["action"]], [self._action])
+        [data["applied"]] = _tensor_data("applied", [record["applied"] or record["action"]], [self._action])
         # Sizes are checked before anything is allocated, so a false count costs nothing.
         columns = {name: _column(name, column, count, self.dtype[name].itemsize) for name, column in data.items()}
+        columns["observation"] = self._observations("observation", record, count)
         columns["next_observation"] = self._next_observations(record, columns["observation"])
         steps = np.zeros(count, self.dtype)
         for name, column in columns.items():
             opaque(steps, name)[:] = column
         return steps.tobytes()
 
+    def _observations(self, field: str, record: dict[str, Any], count: int) -> Steps:
+        dtype, tensors = self._observation_dtype, sorted(record[field], key=lambda tensor: tensor["key"] or "")
+        data = _tensor_data(field, tensors, self._observation)
+        if not dtype.names:
+            return _column(field, data[0], count, dtype.itemsize)
+        parts = [_column(field, part, count, dtype[key].itemsize) for key, part in zip(dtype.names, data, strict=True)]
+        joined = np.empty(count, dtype)
+        for key, part in zip(dtype.names, parts, strict=True):
+            opaque(joined, key)[:] = part
+        return joined.view(f"V{dtype.itemsize}")
+
     def _next_observations(self, record: dict[str, Any], observations: Steps) -> Steps:
-        count, data = len(observations), _tensor_data("next_observation", record["next_observation"], self._observation)
+        count = len(observations)
         if record["next_step"] is None:
-            return _column("next_observation", data, count, observations.itemsize)
+            return self._observations("next_observation", record, count)
         next_step = _column("next_step", record["next_step"], count, 4).view("<i4")
         if len(wrong := next_step[(next_step < -1) | (next_step >= count)]):
             raise MalformedError(f"next_step: expected -1 to {count - 1}, got {wrong[0]}")
         unmatched, values = np.flatnonzero(next_step < 0), observations.take(next_step)
-        values[unmatched] = _column("next_observation", data, len(unmatched), observations.itemsize)
+        values[unmatched] = self._observations("next_observation", record, len(unmatched))
         return values
-
-    def _single_row(self, record: dict[str, Any]) -> bytes:
-        values = record | {
-            "episode": episode_number(record["episode"]),
-            "arm": ARMS.index(record["arm"]),
-            "applied": record["action"] if record["applied"] is None else record["applied"],
-            "probability": math.nan if record["probability"] is None else record["probability"],
-        }
-        try:
-            scalars = pack_scalars(*[values[name] for name in SCALARS])
-        except struct.error:
-            field = "applied" if isinstance(record["action"], int) and record["applied"] is not None else "action"
-            raise MalformedError(f"{field}: expected one 32-bit integer, got {str(record[field])[:200]}") from None
-        return (
-            scalars
-            + self._plain_observation("observation", record).tobytes()
-            + self._plain_observation("next_observation", record).tobytes()
-        )
-
-    def _plain_observation(self, field: str, record: dict[str, Any]) -> NDArray[np.float32]:
-        value, size = record[field], self._spaces.observation_size
-        if not isinstance(value, list) or len(value) != size:
-            got = len(value) if isinstance(value, list) else "bytes or a map"
-            raise MalformedError(f"{field}: expected an array of {size} numbers, got {got}")
-        with np.errstate(over="ignore"):  # Too large a value becomes infinite, and is rejected as such.
-            return np.array(value, "<f4")
 
 
 def _column(field: str, data: bytes, count: int, step_bytes: int) -> Steps:
@@ -160,9 +142,8 @@ def _column(field: str, data: bytes, count: int, step_bytes: int) -> Steps:
     return np.frombuffer(data, f"V{step_bytes}")
 
 
-def _tensor_data(field: str, tensors: list[dict[str, Any]], expected: dict[str, Any]) -> bytes:
-    layouts = [{key: tensor[key] for key in expected} for tensor in tensors]
-    if layouts != [expected]:
-        raise MalformedError(f"{field}: expected {[expected]}, got {str(layouts)[:200]}")
-    data: bytes = tensors[0]["data"]
-    return data
+def _tensor_data(field: str, tensors: list[dict[str, Any]], expected: list[dict[str, Any]]) -> list[bytes]:
+    layouts = [{key: tensor[key] for key in expected[0]} for tensor in tensors]
+    if layouts != expected:
+        raise MalformedError(f"{field}: expected {str(expected)[:200]}, got {str(layouts)[:200]}")
+    return [tensor["data"] for tensor in tensors]

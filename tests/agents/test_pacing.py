@@ -1,11 +1,8 @@
-from contextlib import closing
-
 import pytest
 from msgspec.structs import fields
 
-from headrace_agents.pacing import Pacer
+from headrace_agents import Pacer, UnavailableError
 from headrace_schemas.records import PartitionOffset, Status, encode
-from headrace_schemas.topics import Topics
 from tests.support.waiting import wait_until
 
 A = [1, 0, 0, 0]
@@ -13,12 +10,17 @@ A = [1, 0, 0, 0]
 
 @pytest.fixture
 def pacer(stand_in, agent):
-    with closing(Pacer(stand_in.cluster, stand_in.topics, agent)) as made:
+    with Pacer(agent) as made:
         yield made
 
 
 def report(stand_in, stored, wanted, offset, state="waiting"):
-    values = {field.name: 0 for field in fields(Status)} | {"reason": "", "alerts": (), "device": "cpu"}
+    values = {field.name: 0 for field in fields(Status)} | {
+        "reason": "",
+        "alerts": (),
+        "device": "cpu",
+        "reward_terms": {},
+    }
     values |= {"state": state, "stored": stored, "wanted": wanted, "offsets": (PartitionOffset(0, offset),)}
     stand_in.produce(stand_in.topics.status, encode(Status(**values)))
 
@@ -47,6 +49,17 @@ def test_a_new_loop_under_the_same_name_grants_steps(stand_in, agent, pacer):
     wait_until(lambda: pacer.allowance() == 10, "the new loop's grant", 30)
 
 
-def test_nothing_is_granted_without_a_status_topic(cluster, agent):
-    with closing(Pacer(cluster, Topics("absent"), agent)) as pacer:
+def test_nothing_is_granted_without_a_status_topic(stand_in, agent):
+    admin = stand_in.cluster.admin()
+    admin.delete_topics([stand_in.topics.status])[stand_in.topics.status].result(30)
+    with Pacer(agent) as pacer:
         assert pacer.allowance() == 0
+
+
+def test_wait_lets_the_granted_steps_through_and_then_says_why_not(stand_in, agent, pacer):
+    report(stand_in, stored=0, wanted=2, offset=0)
+    for _ in range(2):
+        pacer.wait(30)
+        agent.episode(A).record(0, A, 0)
+    with pytest.raises(UnavailableError, match="the learner has asked for no steps in 0 s"):
+        pacer.wait(0)

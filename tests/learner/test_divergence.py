@@ -9,16 +9,16 @@ from headrace_schemas.records import PolicyVersion
 SABOTAGED = """
 import pathlib, sys
 from headrace_cli.main import main
-from headrace_learner.algorithms.dqn import DQN
+from headrace_learner.training.trainer import Trainer
 
-marker, learn = pathlib.Path(sys.argv.pop()), DQN.learn
+marker, train = pathlib.Path(sys.argv.pop()), Trainer.train
 
-def sabotaged(self, batches, updates_done):
-    if updates_done > 300 and marker.exists():
-        self.state()["online"][0] = float("nan")
-    return learn(self, batches, updates_done)
+def sabotaged(self, updates):
+    if self.updates > 300 and marker.exists():
+        self.assembly.state["online.weights"][0] = float("nan")
+    return train(self, updates)
 
-DQN.learn = sabotaged
+Trainer.train = sabotaged
 main()
 """
 

@@ -14,4 +14,4 @@ def test_the_gpu_checks_pass_on_the_device_at_hand():
     )
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("\nok ") == (14 if device == "cuda" else 7)
+    assert result.stdout.count("\nok ") == (36 if device == "cuda" else 18)

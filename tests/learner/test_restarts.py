@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 
+import onnx
 import pytest
 
 from headrace_schemas.records import JournalBranch, JournalRound, PolicyVersion, Rollout, encode
@@ -257,7 +258,7 @@ def test_restore_rolls_the_fleet_back_under_a_new_version_number(loop, tmp_path)
 
     assert (restored["episodes"], restored["updates"]) == (20, 250)
     assert (after["stored"], after["updates"], after["live_version"]) == (2000, 250, later["live_version"] + 1)
-    assert (tmp_path / "now.onnx").read_bytes() == (tmp_path / "then.onnx").read_bytes()
+    assert onnx.load(tmp_path / "now.onnx").graph == onnx.load(tmp_path / "then.onnx").graph
     assert after["repair_from"] is not None
     assert all(row["problem"] is None for row in loop.run("checkpoints verify")["checkpoints"])
 

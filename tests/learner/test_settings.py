@@ -6,11 +6,19 @@ import pytest
 from headrace_learner.settings import ExplorationSettings, Settings
 from headrace_learner.settings_file import SettingsError, differences, load_settings, template
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.spaces import Spaces
+from headrace_schemas.spaces import Space, Spaces
 
 BOX, DISCRETE = '{ type = "box", shape = [4] }', '{ type = "discrete", n = 2 }'
 REAL = f'name = "pricing"\nspaces.observation = {BOX}\nspaces.action = {DISCRETE}\n'
 SIMULATED = 'name = "pricing"\nspaces.env = "CartPole-v1"\n'
+
+
+def dict_of(**parts):
+    return f'{{ type = "dict", spaces = {{ {", ".join(f"{key} = {part}" for key, part in parts.items())} }} }}'
+
+
+def with_box(keys):
+    return REAL.replace(DISCRETE, f'{{ type = "box", {keys} }}')
 
 
 @pytest.fixture
@@ -76,7 +84,10 @@ def test_a_wrong_override_names_its_variable(load, monkeypatch, key, value):
         (REAL + 'kafka.env = "CartPole-v1"', "did you mean spaces.env?"),
         (REAL + "_env_file = 1", "_env_file: unknown key"),
         (REAL + 'algorithm = "dqn"', "algorithm: expected a table"),
-        (REAL + 'algorithm.name = "sac"', "algorithm.name: expected 'dqn', got 'sac'"),
+        (REAL + 'algorithm.name = "ppo"', "algorithm.name: expected dqn, sac, bandit, module:object, got 'ppo'"),
+        (REAL + 'algorithm.network = "nets.py"', "algorithm.network: expected module:object, got 'nets.py'"),
+        (REAL + 'rewards.function = "rewards.shape"', "rewards.function: expected module:object"),
+        (REAL + "rewards.scales.energy = 2", "rewards: scales needs a function"),
         (REAL + "algorithm.hidden = 64", "algorithm.hidden: expected a list"),
         (REAL + "algorithm.hidden = [true]", "algorithm.hidden: is not a switch, but got true"),
         (REAL + "algorithm.gamma = true", "algorithm.gamma: is not a switch"),
@@ -86,10 +97,22 @@ def test_a_wrong_override_names_its_variable(load, monkeypatch, key, value):
         (REAL + 'training.device = "gpu"', "training.device: "),
         (REAL + "exploration.end = 0.5", "exploration: end (0.5) is above start (0.1)"),
         (REAL + 'exploration = { schedule = "exponential", end = 0 }', "exploration: an exponential schedule"),
-        (REAL.replace("n = 2", "n = 1"), "spaces.action.n: "),
-        (REAL.replace("[4]", "[1000, 1000]"), "spaces.observation.shape: expected at most 100,000"),
-        (REAL.replace(DISCRETE, '{ type = "box", low = [0], high = [1] }'), "spaces.action: type 'box' is not supp"),
-        (REAL.replace(BOX, '{ type = "dict" }'), "spaces.observation: type 'dict' is not supported"),
+        (REAL.replace("n = 2", "n = 1"), "spaces: action: expected 2 to 10,000 choices, got 1"),
+        (REAL.replace("[4]", "[1000, 1000]"), "spaces: observation: expected at most 400,000 bytes"),
+        (REAL.replace("[4]", '[4], dtype = "complex64"'), "dtype complex64 is not supported"),
+        (REAL.replace("shape = [4]", "n = 4"), "spaces.observation: a box takes dtype, high, low, shape, not n"),
+        (REAL.replace(BOX, '{ type = "dict" }'), "spaces.observation: a dict needs spaces"),
+        (REAL.replace(BOX, '{ type = "tuple" }'), "got 'tuple'"),
+        (REAL.replace(BOX, dict_of(a=dict_of(b=BOX))), "observation['a']: a dict inside a dict is not supported"),
+        (REAL.replace(BOX, dict_of(mask=BOX)), "observation['mask']: the exported model needs this name"),
+        (REAL.replace(BOX, dict_of()), "a Dict needs 1 to 1,000 keys"),
+        (REAL.replace(DISCRETE, BOX), "action: a box needs low and high"),
+        (REAL.replace(DISCRETE, '{ type = "multi_binary", n = 3 }'), "action: a multi_binary is not supported"),
+        (with_box("low = [0], high = [inf]"), "action: expected finite bounds with low at most high, got 0.0 to inf"),
+        (with_box("low = 2, high = 1"), "with low at most high, got 2.0 to 1.0"),
+        (with_box("low = [0, 0], high = [1, 2, 3]"), "numbers in low and high that fit shape [2]"),
+        (with_box("low = 1e9, high = 1.000001e9"), "float32 cannot resolve the range"),
+        (with_box('low = 0, high = 9, dtype = "int32"'), "of int32 from 0.0 to 9.0 is not supported"),
         (REAL + r'data_dir = "C:\Users\me"', "in 'single quotes'"),
         (REAL + r'data_dir = "C:\temp\new"', "data_dir: got a control character"),
         (REAL + r'checkpoints.mirrors = ["D:\backup"]', "checkpoints.mirrors: got a control character"),
@@ -123,10 +146,43 @@ def test_a_missing_file_gets_the_remedy(tmp_path):
         load_settings(tmp_path / "absent.toml")
 
 
-@pytest.mark.parametrize(("env", "cause"), [("Pendulum-v1", "acts in Box"), ("FrozenLake-v1", "observes Discrete")])
-def test_a_simulator_with_unsupported_spaces_is_refused_by_name(load, env, cause):
-    with pytest.raises(HeadraceError, match=f"{env} {cause}"):
-        load(SIMULATED.replace("CartPole-v1", env)).spaces.resolve()
+def test_a_simulator_with_unsupported_spaces_is_refused_by_name(load):
+    with pytest.raises(HeadraceError, match=r"Blackjack-v1: observation: Tuple\(.* is not supported"):
+        load(SIMULATED.replace("CartPole", "Blackjack")).resolved()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    ["low = [0.0], high = [10.0]", "low = 0, high = 10", "low = 0, high = [10]", "shape = [1], low = 0, high = 10"],
+)
+def test_bounds_can_be_lists_or_numbers(load, keys):
+    assert load(with_box(keys)).spaces.resolve().action == Space("box", "float32", (1,), low=(0.0,), high=(10.0,))
+
+
+def test_the_order_of_a_dicts_keys_does_not_matter(load):
+    first, second = (
+        load(REAL.replace(BOX, dict_of(**parts))).spaces.resolve()
+        for parts in ({"a": BOX, "b": DISCRETE}, {"b": DISCRETE, "a": BOX})
+    )
+    assert first == second
+    assert first.input_names == ["a", "b"]
+
+
+def test_the_algorithm_follows_the_action_and_brings_its_own_defaults(load):
+    box = with_box("low = 0, high = 1")
+    dqn, sac, tuned = (load(text).resolved() for text in (REAL, box, box + "algorithm.n_step = 5"))
+    assert (dqn.algorithm.name, dqn.algorithm.n_step) == ("dqn", 5)
+    assert (sac.algorithm.name, sac.algorithm.n_step) == ("sac", 3)
+    assert list(differences(sac, tuned)) == ["algorithm.n_step"]
+    assert sac.resolved() == sac
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [(REAL, "sac"), *((with_box("low = 0, high = 1"), n) for n in ("dqn", "bandit"))]
+)
+def test_an_algorithm_for_the_other_kind_of_action_is_refused(load, text, name):
+    with pytest.raises(HeadraceError, match=f"algorithm.name: {name} cannot choose from"):
+        load(f'{text}algorithm.name = "{name}"').resolved()
 
 
 @pytest.mark.parametrize(("env", "shortest"), [(None, REAL), ("CartPole-v1", SIMULATED)])
@@ -134,8 +190,10 @@ def test_template_shows_the_defaults(load, env, shortest):
     text = template("pricing", env)
     assert load(text) == load(shortest)
     switched_on = re.sub(r"(?m)^# (?!env |observation |action )", "", text)
-    # These two are off by default, so the template shows an example.
-    assert set(differences(load(switched_on), load(text))) == {
+    # These are off by default, so the template shows an example.
+    assert set(differences(load(switched_on).resolved(), load(text).resolved())) == {
+        "algorithm.network",
+        "rewards.function",
         "training.gpu_memory_mb",
         "checkpoints.interval_episodes",
     }

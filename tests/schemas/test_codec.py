@@ -10,26 +10,28 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace_agents.environments import from_gymnasium
 from headrace_schemas import transitions
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.framing import frame, unframe
-from headrace_schemas.spaces import MAX_OBSERVATION_VALUES, Spaces
+from headrace_schemas.plain import episode_number
+from headrace_schemas.spaces import MAX_OBSERVATION_BYTES, Spaces
 from headrace_schemas.steps import ARMS, find_faults, step_dtype
-from headrace_schemas.transitions import MAX_MESSAGE_BYTES, TransitionCodec, episode_number
+from headrace_schemas.transitions import MAX_MESSAGE_BYTES, TransitionCodec
+from tests.support.kinds import ACTIONS, OBSERVATIONS
 from tests.support.made_steps import SPACES, make_steps, numbered
 from tests.support.plain_steps import plain
 
 CODEC = TransitionCodec(SPACES)
 BATCH = next(CODEC.encode(numbered(0, 2), bytes(16), 0, "a"))[0]
 FLOATS = st.floats(width=32, allow_nan=False)
+ANY_SPACES = st.builds(from_gymnasium, *(st.sampled_from(list(kinds.values())) for kinds in (OBSERVATIONS, ACTIONS)))
 
 
-@given(st.lists(st.integers(1, 4), max_size=3), st.integers(0, 40), st.integers(1, 2000), st.integers(0, 2**32))
-def test_any_rows_survive_being_split_into_messages(shape, count, batch_bytes, seed):
-    spaces = Spaces.of(tuple(shape), 2)
+@given(ANY_SPACES, st.integers(0, 40), st.integers(1, 2000), st.integers(0, 2**32))
+def test_any_rows_survive_being_split_into_messages(spaces, count, batch_bytes, seed):
     dtype = step_dtype(spaces)
     steps = np.frombuffer(bytearray(np.random.default_rng(seed).bytes(count * dtype.itemsize)), dtype)
-    steps["padding"] = 0
     with patch.object(transitions, "BATCH_BYTES", batch_bytes):
         codec = TransitionCodec(spaces)
     messages = list(codec.encode(steps, b"p" * 16, 5, "å"))
@@ -40,7 +42,7 @@ def test_any_rows_survive_being_split_into_messages(shape, count, batch_bytes, s
     assert all(size == 1 or size * dtype.itemsize <= batch_bytes for _, size in messages)
 
 
-@pytest.mark.parametrize(("values", "count"), [(1, 30_000), (MAX_OBSERVATION_VALUES, 3)])
+@pytest.mark.parametrize(("values", "count"), [(1, 30_000), (MAX_OBSERVATION_BYTES // 4, 3)])
 def test_full_messages_fit_kafkas_limit(values, count):
     spaces = Spaces.of((values,), 2)
     messages = list(TransitionCodec(spaces).encode(make_steps(count, spaces, applied=1), bytes(16), 0, "a" * 200))
@@ -98,7 +100,7 @@ class TestDamage:
         except MalformedError:
             return
         assert len(rows) % CODEC.dtype.itemsize == 0
-        assert all(len(bad) for _, _, bad in find_faults(np.frombuffer(rows, CODEC.dtype), SPACES))
+        assert all(len(bad) for _, _, bad, _ in find_faults(np.frombuffer(rows, CODEC.dtype), SPACES))
 
 
 def foreign(name, record):
@@ -126,7 +128,7 @@ def tensor(key, dtype, shape):
         ("Transition", "observation", {"camera": b"\0\1", "speed": [1.0]}),
         ("Transition", "next_observation", b"\0\1"),
         ("Transition", "observation", [1.0]),
-        ("Transition", "mask", [True, False, True]),
+        ("Transition", "mask", [True, False]),
         ("Transition", "action", [0.5]),
         ("Transition", "applied", [0.5]),
         ("Transition", "sequence", -1),
@@ -184,3 +186,60 @@ def test_a_false_count_is_refused(count):
 def test_an_oversized_message_is_refused_unread():
     with pytest.raises(MalformedError, match="expected at most 1048588 bytes"):
         CODEC.decode(bytes(MAX_MESSAGE_BYTES + 1))
+
+
+RICH = from_gymnasium(OBSERVATIONS["dict"], ACTIONS["box"])
+SEEN = {"view": bytes(range(120)) * 3, "linear": [0.5, -1.0], "état 2": [2.0], "cat": [1.0, 0.0, 1.0]}
+
+
+def rich_step(**changes):
+    record = plain(observation=SEEN, next_observation=SEEN, action=[0.2, 0.0, 7.0], probability=3.0) | changes
+    codec = TransitionCodec(RICH)
+    return np.frombuffer(codec.decode(frame("Transition", record)).rows, codec.dtype)
+
+
+def test_a_plain_record_carries_a_dict_an_image_and_a_box_action():
+    steps = rich_step(applied=[0.25, 1.0, 7.0])
+    assert not list(find_faults(steps, RICH))
+    assert (steps["observation"]["view"].tobytes(), steps["observation"]["état 2"]) == (SEEN["view"], [2])
+    assert (steps["next_observation"]["cat"].tolist(), steps["applied"].tolist()) == ([[1, 0, 1]], [[0.25, 1, 7]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"observation": {"view": SEEN["view"]}}, "observation"),
+        ({"observation": SEEN | {"view": b"\0"}}, r"observation\['view'\]"),
+        ({"observation": SEEN | {"view": [256.0] * 360}}, r"observation\['view'\]"),
+        ({"next_observation": SEEN | {"état 2": [0.5]}}, r"next_observation\['état 2'\]"),
+        ({"action": 1}, "action"),
+        ({"mask": [True]}, "mask"),
+    ],
+)
+def test_a_plain_record_that_does_not_fit_is_refused_by_key(changes, field):
+    with pytest.raises(MalformedError, match=f"^{field}: expected"):
+        rich_step(**changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"observation": SEEN | {"état 2": [3.0]}}, "observation['état 2']"),
+        ({"next_observation": SEEN | {"cat": [0.0, 2.0, 0.0]}}, "next_observation['cat']"),
+        ({"observation": SEEN | {"linear": [1e300, 0.0]}}, "observation['linear']"),
+        ({"applied": [0.4, 0.0, 7.0]}, "applied"),
+        ({"applied": [np.nan, 0.0, 7.0]}, "applied"),
+    ],
+)
+def test_a_value_outside_its_space_is_a_fault_of_its_step(changes, field):
+    assert [fault.field for fault in find_faults(rich_step(**changes), RICH)] == [field]
+
+
+def test_masks_become_bits_and_must_allow_the_chosen_action():
+    message = frame("Transition", plain(mask=[True, False, True], next_mask=[False] * 3))
+    steps = np.frombuffer(CODEC.decode(message).rows, CODEC.dtype)
+    assert (steps["mask"], steps["next_mask"]) == (0b101, 0)
+    assert [fault.expected for fault in find_faults(steps, SPACES)] == ["one that the mask allows"]
+    assert [fault.field for fault in find_faults(make_steps(1, next_mask=0b1000), SPACES)] == ["next_mask"]
+    with pytest.raises(MalformedError, match="mask: expected at least one allowed action"):
+        CODEC.decode(frame("Transition", plain(mask=[False] * 3)))

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 
 from headrace_schemas import records as r
-from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.errors import MalformedError
 from headrace_schemas.framing import frame, unframe
 from headrace_schemas.spaces import Space, Spaces
 from headrace_schemas.topics import Topics
@@ -15,7 +15,7 @@ from tests.support.plain_steps import plain
 
 MANIFEST = r.Manifest(2, 1, r.Position(3, 4), SPACES, "ab", 5, 6, 7, "{}", 8, "l", None, "c")
 STATUS = r.Status(
-    *("waiting", "r", ("a",), 1, "cpu", 2, 3, 4, 5, 6, 7, 8, 0.5, None, 2.0, 9, (r.PartitionOffset(1, 2),)),
+    *("waiting", "r", ("a",), 1, "cpu", 2, 3, 4, 5, 6, 7, 8, 0.5, None, 2.0, {"t": 1.0}, 9, (r.PartitionOffset(1, 2),)),
     *(10, 11, 12, None, 13, 1.0, None, 14),
 )
 RECORDS = [
@@ -28,19 +28,19 @@ RECORDS = [
 ]
 GOLDEN = {
     "PolicyVersion": (
-        "c301cb32634feb402fe004020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
-        "7433320006000000000461620a0c0e047b7d1002026c000202630002086f6e6e78"
+        "c301371a61d973fcc64b04020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
+        "74363400060000000461620a0c0e047b7d1002026c000202630002086f6e6e78"
     ),
     "Rollout": ("c301a8e5ab214228407502040608000000000000e03f0a0c020e10000000000000d03f"),
     "JournalBranch": (
-        "c30133c587a9582006f7040202060206626f780e666c6f6174333202040000000000001064697363726574650a696e74"
-        "3332000600000000047b7d046964066370750208322e313106302e3108"
+        "c301b09de94d74bb28cc040202060206626f780e666c6f6174333202040000000000001064697363726574650a696e74"
+        "36340006000000047b7d046964066370750208322e313106302e310800"
     ),
     "JournalRound": ("c301b484b63cfb1fedbf02040206080a000c0e0a6561676572"),
     "Rejection": ("c301d6f4cdef7cd60a5a0204067768790202610406080002ff"),
     "Status": (
-        "c301f0bf961bc9570f140e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
-        "000000000040120202040014160218001a000000000000f03f001c"
+        "c3017fde0b256e1bc9440e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
+        "000000000040020274000000000000f03f00120202040014160218001a000000000000f03f001c"
     ),
     "Transition": (
         "c301a1120d09d726670c000102030405060708090a0b0c0d0e0f0202610265040004000000000000f03f000000000000"
@@ -128,13 +128,14 @@ def test_other_bytes_are_refused_with_a_reason(data, reason):
         r.decode(data, r.Rollout)
 
 
-def test_a_manifest_can_describe_spaces_that_this_release_refuses():
-    observation = (Space("box", "uint8", (84, 84, 3), key="camera"), Space("multi_binary", "uint8", (4,), key="keys"))
-    spaces = Spaces(observation, Space("box", "float32", (1,), low=(0.0,), high=(10.0,)), masked=True)
+def test_a_manifest_describes_a_dict_and_a_box_action():
+    observation = (Space("box", "uint8", (84, 84, 3), key="camera"), Space("multi_binary", "int8", (4,), key="keys"))
+    spaces = Spaces(observation, Space("box", "float32", (1,), low=(0.0,), high=(10.0,)))
     version = r.PolicyVersion(r.Manifest(1, None, r.Position(1, 0), spaces, "", 0, 0, 0, "{}", 0), 0, 1, b"")
     assert r.decode(r.encode(version), r.PolicyVersion) == version
-    with pytest.raises(HeadraceError, match=r"unsupported spaces .*box\[84, 84, 3\]"):
-        spaces.require_supported()
+    assert str(spaces) == (
+        "observation {camera: box[84, 84, 3] of uint8, keys: multi_binary[4]}, action box[1] from 0.0 to 10.0"
+    )
 
 
 @pytest.mark.parametrize("name", ["", "a b", "../up", ".hidden", "a\n", "x" * 201, None])

@@ -1,22 +1,26 @@
 """A loop under a name of its own, driven through the command line as users drive it."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 import tomli_w
 
 from headrace_agents import Agent
+from headrace_cli.main import app
 from headrace_infra.broker.server import LocalBroker
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.processes import Child
 from headrace_infra.reading import PartitionReader, Tail
+from headrace_learner.checkpoints.contents import read_state
+from headrace_learner.checkpoints.location import locations
 from headrace_learner.checkpoints.recovery import store_path
 from headrace_learner.replay.inspection import beside_learner
 from headrace_learner.settings_file import load_settings
@@ -73,8 +77,11 @@ class Loop:
         branch = status.branch if (status := self.status()) else 0
         self.learner = self.spawn("learner", [*HEADRACE, "learn", self.config])
         if wait:
-            self.until(lambda status: status.branch > branch and status.live_version, "the learner to start")
+            self.until(lambda status: status.branch > branch and self._announced(status), "the learner to start")
         return self.learner
+
+    def _announced(self, status):
+        return status.live_version or (not status.latest_version and "no version is published" in status.reason)
 
     def stop(self):
         assert self.learner.stop(60) == 0, self.learner.last_lines(40)
@@ -86,6 +93,30 @@ class Loop:
     def run(self, command, *arguments, **options):
         """A command with this loop's settings and `--json`; gives its document."""
         return json.loads(headrace(*command.split(), self.config, *arguments, "--json", **options).stdout)
+
+    def here(self, command, *arguments):
+        """`run`, in this process, which has torch imported already. Errors are raised."""
+        with redirect_stdout(io.StringIO()) as output:
+            app([*command.split(), str(self.config), *map(str, arguments), "--json"], standalone_mode=False)
+        return json.loads(output.getvalue())
+
+    def learn(self):
+        return self.here("learn", "--until-idle")
+
+    def exported(self, *arguments):
+        self.here("export", "--output", self.folder / "exported.onnx", *arguments)
+        return (self.folder / "exported.onnx").read_bytes()
+
+    def assembly(self):
+        """The networks in the newest checkpoint."""
+        from headrace_learner.algorithms.assembly import Assembly  # Long runs do without torch in their own process.
+
+        settings = self.settings
+        place = locations(settings)[0]
+        checkpoint = place.read(place.ids()[0])
+        assembly = Assembly(checkpoint.summary.spaces, settings.recipe)
+        assembly.load(read_state(place, checkpoint)["algorithm"])
+        return assembly
 
     def refusal(self, command, *arguments):
         """The message of a command that must fail, without a traceback."""
@@ -116,7 +147,7 @@ class Loop:
         """Record seeded steps in episodes of 50, where action 1 pays, and wait until Kafka has them."""
         random = np.random.default_rng(seed)
         with Agent(self.topics.name, self.cluster.bootstrap_servers) as agent:
-            shape = agent.spaces.observation_shape
+            shape = agent.spaces.observation[0].shape
             for start in range(0, steps, 50):
                 actions = random.integers(2, size=min(50, steps - start))
                 episode = agent.episode(random.normal(size=shape))

@@ -33,7 +33,7 @@ def numbered(first, end, spaces=SPACES):
 
 def numbers_in(working_set, slots):
     """Which `numbered` steps these slots hold."""
-    observation = working_set.table.gather(slots, torch.ones(slots.shape), 1, 1.0).observation
+    observation = working_set.table.gather(slots, torch.ones(slots.shape), 1, 1.0).observation[0]
     return (observation[..., 0] * 1024).long().flatten().numpy()
 
 

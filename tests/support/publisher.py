@@ -59,7 +59,8 @@ def assert_start_fails(name, cluster, reason):
 
 
 class StandIn:
-    def __init__(self, cluster):
+    def __init__(self, cluster, spaces=SPACES):
+        self.spaces = spaces
         self.cluster, self.topics = cluster, Topics(f"sdk-{uuid.uuid4().hex[:8]}")
         self._stack = ExitStack()
         self.create()
@@ -103,10 +104,10 @@ class StandIn:
         assert error is None, error
         return message.offset()
 
-    def parts(self, onnx=None, spaces=SPACES):
+    def parts(self, onnx=None, spaces=None):
         """The records of the next version, not yet sent."""
         self.version += 1
-        return list(policies.split(model_of(self.version, onnx, spaces)))
+        return list(policies.split(model_of(self.version, onnx, spaces or self.spaces)))
 
     def send(self, parts):
         offsets = [self.produce(self.topics.policies, encode(part)) for part in parts]
@@ -134,7 +135,7 @@ class StandIn:
 
     def batches(self):
         """Each message once, in the order of arrival. Any that was sent again must be unchanged."""
-        codec, values, batches = TransitionCodec(SPACES), {}, {}
+        codec, values, batches = TransitionCodec(self.spaces), {}, {}
         for message in self.messages():
             batch = codec.decode(message.value())
             identity = batch.producer_id, batch.sequence
@@ -143,4 +144,4 @@ class StandIn:
         return list(batches.values())
 
     def steps(self):
-        return np.frombuffer(b"".join(batch.rows for batch in self.batches()), TransitionCodec(SPACES).dtype)
+        return np.frombuffer(b"".join(batch.rows for batch in self.batches()), TransitionCodec(self.spaces).dtype)

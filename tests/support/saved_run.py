@@ -18,7 +18,9 @@ PRODUCER = b"p" * 16
 def settings_in(folder, mirrors=(), checkpoints=None, **sections):
     spaces = {"observation": {"type": "box", "shape": [2]}, "action": {"type": "discrete", "n": 3}}
     checkpoints = {"mirrors": list(map(str, mirrors))} | (checkpoints or {})
-    return Settings(name="loop", data_dir=folder / "data", spaces=spaces, checkpoints=checkpoints, **sections)
+    return Settings(
+        name="loop", data_dir=folder / "data", spaces=spaces, checkpoints=checkpoints, **sections
+    ).resolved()
 
 
 class SavedRun:

@@ -9,7 +9,7 @@ from headrace_cli.output import Json, report
 
 
 def demo(
-    env: Annotated[str, typer.Option(help="A Gymnasium id with discrete actions.")] = "CartPole-v1",
+    env: Annotated[str, typer.Option(help="A Gymnasium id.")] = "CartPole-v1",
     seed: Annotated[int, typer.Option(min=0)] = 0,
     target: Annotated[
         float | None, typer.Option(help="The greedy mean return to reach; by default the environment's own.")

@@ -34,6 +34,10 @@ class Curve:
     def add_test(self, steps: int, mean_return: float) -> None:
         self.greedy[steps] = mean_return
 
+    def save(self, path: Path) -> None:
+        rows = [f"{steps},{mean:g}\n" for steps, mean in self.greedy.items()]
+        path.write_text("".join(["steps,greedy_return\n", *rows]), encoding="utf-8")
+
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
 

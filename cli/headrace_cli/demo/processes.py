@@ -17,7 +17,7 @@ from headrace_schemas.errors import HeadraceError
 from headrace_schemas.topics import Topics
 
 TOPICS = Topics("demo")
-POLICY, PLOT, CONFIG = "policy.onnx", "learning-curve.png", "headrace.toml"
+POLICY, PLOT, CURVE, CONFIG = "policy.onnx", "learning-curve.png", "learning-curve.csv", "headrace.toml"
 _MARKER = ".headrace-demo"
 _FOLDERS = ("kafka", "data", "agents", "logs")
 
@@ -61,7 +61,7 @@ class Processes:
     def _claim(self, stack: ExitStack) -> None:
         """Deletes only what an earlier demo made."""
         folder = self._folder
-        taken = [name for name in (*_FOLDERS, POLICY, PLOT, CONFIG) if (folder / name).exists()]
+        taken = [name for name in (*_FOLDERS, POLICY, PLOT, CURVE, CONFIG) if (folder / name).exists()]
         if taken and not (folder / _MARKER).exists():
             raise HeadraceError(f"{folder} has a {taken[0]} that no demo made; pick another --dir")
         folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from headrace_agents.environments import make_environments, reward_threshold, sp
 from headrace_agents.evaluation import greedy_returns
 from headrace_agents.policy import Policy
 from headrace_cli.demo.curve import Curve
-from headrace_cli.demo.processes import PLOT, POLICY, TOPICS, Processes
+from headrace_cli.demo.processes import CURVE, PLOT, POLICY, TOPICS, Processes
 from headrace_cli.demo.view import View
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster, UnavailableError
@@ -78,6 +78,7 @@ def run_demo(plan: Plan) -> dict[str, Any]:
         seconds = ended_at - _first_step_time(processes.cluster, spaces)
         (plan.folder / POLICY).write_bytes(best.model.onnx)
         curve.plot(plan.folder / PLOT)
+        curve.save(plan.folder / CURVE)
     return {
         "solved": best.solved,
         "mean_return": best.mean_return,

@@ -1,75 +1,82 @@
 """Deep Q-learning with double estimates, a dueling head, n-step returns and importance weights."""
 
-import copy
+import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from headrace_learner.algorithms.adam import FlatAdam, flatten_parameters
 from headrace_learner.algorithms.batches import Batches
-from headrace_learner.algorithms.kernels import CUDA_GRAPH, CudaGraphed, Update
-from headrace_learner.algorithms.networks import GreedyPolicy, q_network
-from headrace_learner.settings import AlgorithmSettings
-from headrace_schemas.spaces import Spaces
+from headrace_learner.algorithms.kit import BEHAVIOUR, Kit
+from headrace_learner.algorithms.networks import Dueling
 
 
-def q_targets(reward: Tensor, discount: Tensor, next_q: Tensor, selector_q: Tensor) -> Tensor:
-    """`selector_q` picks the next action, and `next_q` values it."""
-    return reward + discount * next_q.gather(-1, selector_q.argmax(-1, keepdim=True)).squeeze(-1)
+class Scores(nn.Module):
+    """Q values, with −∞ for actions that are masked, or that the logs take too rarely in such a state."""
+
+    def __init__(self, q: nn.Module, behaviour: nn.Module | None, closeness: float) -> None:
+        super().__init__()
+        self.q, self.behaviour, self._closeness = q, behaviour, closeness
+
+    def forward(self, observation: Tensor, mask: Tensor) -> Tensor:
+        values: Tensor = self.q(observation)
+        return values if self.behaviour is None else torch.where(self.allowed(observation, mask), values, -math.inf)
+
+    def allowed(self, observation: Tensor, mask: Tensor) -> Tensor:
+        if self.behaviour is None:
+            return mask
+        logits = torch.where(mask, self.behaviour(observation), -math.inf)
+        return logits >= logits.amax(1, keepdim=True) + math.log(self._closeness)
 
 
 class DQN:
-    def __init__(self, spaces: Spaces, settings: AlgorithmSettings, device: torch.device, kernel: str) -> None:
-        self._settings = settings
-        self.online = q_network(spaces, settings).to(device)
-        self._target = copy.deepcopy(self.online).requires_grad_(False)
-        self.policy = GreedyPolicy(self.online)
-        self._parameters = list(self.online.parameters())
-        self._weights = flatten_parameters(self.online)
-        self._target_weights = flatten_parameters(self._target)
-        self._adam = FlatAdam(self._weights, settings.learning_rate)
-        self._run_update: Update = self._update
-        if kernel == CUDA_GRAPH:
-            self._run_update = CudaGraphed(self._update, self.state().values())
+    # Errors count in full up to this many reward scales. Any less, and rare large rewards would be undervalued.
+    _error_limit = 10.0
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that training changes. Copy into them to restore."""
-        return {
-            "online": self._weights,
-            "target": self._target_weights,
-            "adam_mean": self._adam.mean,
-            "adam_square": self._adam.square,
-        }
+    def __init__(self, kit: Kit) -> None:
+        self._kit, settings, choices = kit, kit.settings, kit.spaces.action.n
+        self.online = kit.network(choices + settings.dueling)
+        if settings.dueling:
+            self.online.append(Dueling(choices))
+        self._optimiser = kit.optimiser("online", self.online)
+        self._target = kit.target("target", self._optimiser)
+        behaviour = kit.network(choices) if settings.closeness else None
+        self._imitation = None if behaviour is None else kit.optimiser(BEHAVIOUR, behaviour)
+        self.policy = Scores(self.online, behaviour, settings.closeness)
+        self._run_update, self._run_imitate = kit.fast(self._update), kit.fast(self._imitate)
 
-    def learn(self, batches: Batches, updates_done: int) -> tuple[Tensor, Tensor]:
-        """Run one update on each batch. Returns every step's error, and the mean loss."""
+    def learn(self, batches: Batches) -> Tensor:
         count, size = batches.reward.shape
         # The targets of a whole round come from two large passes, not two small ones for each update.
-        targets = self.targets(batches)
-        inputs = zip(
-            batches.observation,
-            batches.action.unsqueeze(2),
-            targets.unsqueeze(2),
-            (batches.weight / size).unsqueeze(2),
-            self._adam.step_sizes(updates_done, count),
-            strict=True,
-        )
-        errors = torch.stack([self._run_update(*batch) for batch in inputs]).squeeze(2)
-        self._target_weights.lerp_(self._weights, 1 - (1 - self._settings.target_rate) ** count)
-        return errors, torch.nn.functional.huber_loss(errors, torch.zeros_like(errors))
+        targets = self.targets(batches).unsqueeze(2)
+        action, weight = batches.action.unsqueeze(2), (batches.weight / size).unsqueeze(2)
+        with self._kit.training():
+            errors = list(map(self._run_update, batches.observation, action, targets, weight))
+            if self._imitation:
+                for batch in zip(batches.observation, action, batches.mask, weight, strict=True):
+                    self._run_imitate(*batch)
+        self._target.follow(count)
+        return torch.stack(errors).squeeze(2)
 
     @torch.no_grad()
     def targets(self, batches: Batches) -> Tensor:
-        shape = batches.reward.shape
         observation = batches.next_observation.flatten(0, 1)
-        next_q = self._target(observation).unflatten(0, shape)
-        selector_q = self.online(observation).unflatten(0, shape) if self._settings.double else next_q
-        return q_targets(batches.reward, batches.discount, next_q, selector_q)
+        values: Tensor = self._target.module(observation)
+        picking = self.online(observation) if self._kit.settings.double else values
+        allowed = self.policy.allowed(observation, batches.next_mask.flatten(0, 1))
+        best = torch.where(allowed, picking, -math.inf).argmax(1, keepdim=True)
+        return batches.reward + batches.discount * values.gather(1, best).view_as(batches.reward)
 
-    def _update(self, observation: Tensor, action: Tensor, target: Tensor, weight: Tensor, step_size: Tensor) -> Tensor:
+    def _update(self, observation: Tensor, action: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         value: Tensor = self.online(observation).gather(1, action)
         error = value.detach() - target
-        # The Huber loss's gradient is the clipped error, so the loss itself needs no graph.
-        gradients = torch.autograd.grad(value, self._parameters, error.clamp(-1, 1) * weight)
-        self._adam.step(gradients, step_size)
+        # The Huber loss's gradient is the clipped error.
+        self._optimiser.step(value, error.clamp(-self._error_limit, self._error_limit) * weight)
         return error
+
+    def _imitate(self, observation: Tensor, action: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
+        assert self._imitation
+        # An override may have been an action that the mask ruled out.
+        logits = torch.where(mask.scatter(1, action, True), self._imitation.module(observation), -math.inf)
+        likelihood = logits.log_softmax(1).gather(1, action)
+        self._imitation.step(likelihood, -weight)
+        return likelihood.detach()

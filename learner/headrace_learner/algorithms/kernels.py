@@ -16,7 +16,7 @@ class CudaGraphed:
 
     def __init__(self, update: Update, state: Iterable[Tensor]) -> None:
         self._update = update
-        self._state = list(state)
+        self._state = state
         self._inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -30,7 +30,8 @@ class CudaGraphed:
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
         self._inputs = [tensor.clone() for tensor in inputs]
-        saved = [tensor.clone() for tensor in self._state]
+        state = list(self._state)
+        saved = [tensor.clone() for tensor in state]
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -41,5 +42,5 @@ class CudaGraphed:
         with torch.cuda.graph(self._graph, stream=stream):
             self._output = self._update(*self._inputs)
         # The warm-up calls were real updates, which the journal knows nothing of.
-        for tensor, value in zip(self._state, saved, strict=True):
+        for tensor, value in zip(state, saved, strict=True):
             tensor.copy_(value)

@@ -1,12 +1,22 @@
-"""The default Q network, and the policy that it implies."""
+"""The layers that follow an encoder."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from headrace_learner.settings import AlgorithmSettings
-from headrace_schemas.spaces import Spaces
+
+
+def hidden_layers(inputs: int, outputs: int, settings: AlgorithmSettings) -> nn.Sequential:
+    widths, layers = [inputs, *settings.hidden], nn.Sequential()
+    for narrow, wide in pairwise(widths):
+        layers.append(nn.Linear(narrow, wide))
+        if settings.layer_norm:
+            layers.append(nn.LayerNorm(wide))
+        layers.append(nn.ReLU(inplace=True))
+    return layers.append(nn.Linear(widths[-1], outputs))
 
 
 class Dueling(nn.Module):
@@ -23,29 +33,22 @@ class Dueling(nn.Module):
         return heads[:, 1:] + heads @ self.mix
 
 
-def q_network(spaces: Spaces, settings: AlgorithmSettings) -> nn.Module:
-    widths = [spaces.observation_size, *settings.hidden]
-    layers: list[nn.Module] = []
-    if not spaces.observation_shape:
-        layers.append(nn.Unflatten(0, (-1, 1)))
-    elif len(spaces.observation_shape) > 1:
-        layers.append(nn.Flatten())
-    for inputs, outputs in pairwise(widths):
-        layers.append(nn.Linear(inputs, outputs))
-        if settings.layer_norm:
-            layers.append(nn.LayerNorm(outputs))
-        layers.append(nn.ReLU(inplace=True))
-    layers.append(nn.Linear(widths[-1], spaces.action.n + settings.dueling))
-    if settings.dueling:
-        layers.append(Dueling(spaces.action.n))
-    return nn.Sequential(*layers)
+class TwinCritics(nn.Module):
+    """Two networks of features and an action, run as one batched product. Gives (2, batch size) values."""
 
-
-class GreedyPolicy(nn.Module):
-    def __init__(self, q: nn.Module) -> None:
+    def __init__(self, inputs: int, settings: AlgorithmSettings) -> None:
         super().__init__()
-        self.q = q
+        self._layer_norm = settings.layer_norm
+        self._depth = len(settings.hidden) + 1
+        for layer, (narrow, wide) in enumerate(pairwise([inputs, *settings.hidden, 1])):
+            for name, rows in (("weight", narrow), ("bias", 1)):
+                values = torch.empty(2, rows, wide).uniform_(-(narrow**-0.5), narrow**-0.5)
+                self.register_parameter(f"{name}{layer}", nn.Parameter(values))
 
-    def forward(self, observation: Tensor) -> Tensor:
-        values: Tensor = self.q(observation)
-        return values.argmax(1)
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        values = torch.cat([features, action], 1).expand(2, -1, -1)
+        for layer in range(self._depth):
+            if layer:
+                values = (functional.layer_norm(values, values.shape[2:]) if self._layer_norm else values).relu_()
+            values = torch.baddbmm(getattr(self, f"bias{layer}"), values, getattr(self, f"weight{layer}"))
+        return values.squeeze(2)

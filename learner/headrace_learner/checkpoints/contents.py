@@ -53,11 +53,16 @@ def decode_blocks(data: bytes) -> list[Block]:
     return unpack(data, list[Block])
 
 
-def read_snapshot(location: Location, checkpoint: Checkpoint) -> Snapshot:
+def read_state(location: Location, checkpoint: Checkpoint) -> dict[str, dict[str, np.ndarray]]:
     parts: dict[str, dict[str, np.ndarray]] = {"algorithm": {}, "replay": {}}
     for key, value in safetensors.load(location.get(checkpoint.state)).items():
         part, _, name = key.partition(".")
         parts[part][name] = value
+    return parts
+
+
+def read_snapshot(location: Location, checkpoint: Checkpoint) -> Snapshot:
+    parts = read_state(location, checkpoint)
     if checkpoint.priorities:
         parts["replay"]["priorities"] = _read_priorities(location, checkpoint)
     return Snapshot(checkpoint.summary.progress, parts["algorithm"], parts["replay"])

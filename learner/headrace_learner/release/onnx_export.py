@@ -1,103 +1,74 @@
 """Turns a torch policy into a self-contained ONNX model. The graph is exported once, then refilled."""
 
-import copy
-import hashlib
-import inspect
-import logging
-import warnings
-from contextlib import suppress
-from importlib.metadata import version
-from typing import Any
-
+import msgspec
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from onnx import helper, numpy_helper
 
 from headrace_agents.policy import open_session
-from headrace_infra.folders import cache_dir, private_dir, write_private
+from headrace_agents.screening import screen
+from headrace_learner.algorithms.assembly import Assembly
+from headrace_learner.release.onnx_graph import cached_graph, example_inputs
+from headrace_learner.training.snapshot import Progress
+from headrace_schemas.actions import to_unit
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.spaces import Spaces
-from headrace_schemas.stored import StoredFormat
 
-_FORMAT = StoredFormat("onnx-graph", 1, bytes)
+_ABOUT = (
+    "A Headrace policy. It takes raw observations, in batches of any size, and gives the greedy action for each. "
+    "The metadata describes the spaces."
+)
 
 
 class OnnxExporter:
-    def __init__(self, policy: nn.Module, spaces: Spaces) -> None:
-        self._weights = policy.state_dict()
-        self._model = onnx.ModelProto.FromString(_cached_graph(policy, spaces))
-        self._check(policy, spaces)
+    def __init__(self, assembly: Assembly, loop: str) -> None:
+        self._assembly, self._loop = assembly, loop
+        self._weights = assembly.policy.state_dict()
+        self._graph = cached_graph(assembly)
+        self._check()
 
-    def export(self) -> bytes:
-        """The model with the policy's weights as they are now. Equal weights give equal bytes."""
-        for initializer in self._model.graph.initializer:
+    def export(self, progress: Progress, **source: object) -> bytes:
+        """The model with the policy's weights as they are now. `source` names the version or the checkpoint."""
+        model, spaces = onnx.ModelProto.FromString(self._graph), self._assembly.spaces
+        for initializer in model.graph.initializer:
             if initializer.name in self._weights:
                 initializer.raw_data = self._weights[initializer.name].cpu().numpy().tobytes()
-        data: bytes = self._model.SerializeToString(deterministic=True)
-        # Protobuf frees replaced fields only with their message.
-        self._model = onnx.ModelProto.FromString(data)
+        if spaces.discrete and not progress.masked:
+            # Until a loop has used masks, the input is a constant, which an agent can turn back into one.
+            del model.graph.input[-1]
+            model.graph.initializer.append(numpy_helper.from_array(np.ones((1, spaces.action.n), np.bool_), "mask"))
+        facts = {
+            "loop": self._loop,
+            **source,
+            "spaces": msgspec.json.encode(spaces).decode(),
+            "masked": str(progress.masked).lower(),
+            "algorithm": self._assembly.settings.name,
+            "reward_function": progress.reward_function,
+            "steps": progress.steps,
+            "updates": progress.updates,
+        }
+        model.doc_string = _ABOUT
+        helper.set_model_props(model, {f"headrace.{key}": str(fact) for key, fact in facts.items() if fact is not None})
+        data: bytes = model.SerializeToString(deterministic=True)
         return data
 
-    def _check(self, policy: nn.Module, spaces: Spaces) -> None:
+    def _check(self) -> None:
         """An export can succeed and still have fixed the batch size, or folded a weight into a constant."""
-        session = open_session(self.export())
+        policy, spaces, model = self._assembly.policy, self._assembly.spaces, self.export(Progress(masked=True))
+        try:
+            screen(model)
+            session = open_session(model)
+            for batch in (1, 32):
+                inputs = example_inputs(spaces, batch)
+                [actions] = session.run(["action"], inputs)
+        except Exception as error:  # The errors of onnxruntime share no narrower base.
+            raise HeadraceError(f"agents could not run the policy's ONNX export: {error}") from error
         device = next(policy.parameters()).device
-        for batch in (1, 64):
-            inputs = np.random.default_rng(0).standard_normal((batch, *spaces.observation_shape), np.float32)
-            actions = session.run(["action"], {"observation": inputs})[0]
         with torch.no_grad():
-            expected = policy(torch.from_numpy(inputs).to(device)).cpu().numpy()
-        names = {initializer.name for initializer in self._model.graph.initializer}
-        # Rounding may break a near tie the other way.
-        if not names >= dict(policy.named_parameters()).keys() or (actions == expected).mean() < 0.5:
+            expected = policy(*(torch.from_numpy(values).to(device) for values in inputs.values())).cpu().numpy()
+        if spaces.discrete:
+            agree = (actions == expected).mean() >= 0.5  # Rounding may break a near tie the other way.
+        else:
+            agree = np.allclose(to_unit(actions, spaces.action), to_unit(expected, spaces.action), atol=0.02)
+        if not agree:
             raise HeadraceError("the policy's ONNX export does not choose the actions that torch does")
-
-
-def _cached_graph(policy: nn.Module, spaces: Spaces) -> bytes:
-    """Exporting takes several seconds, most of them in imports, which no restart should have to wait for."""
-    modules = {type(module).__module__: inspect.getmodule(module) for module in policy.modules()}
-    sources = [inspect.getsource(m) for name, m in sorted(modules.items()) if m and not name.startswith("torch.")]
-    identity = [
-        repr(policy),
-        repr(spaces),
-        torch.__version__,
-        version("onnxscript"),
-        inspect.getsource(_graph),
-    ]
-    path = cache_dir() / "graphs" / hashlib.sha256(repr([identity, sources]).encode()).hexdigest()
-    with suppress(OSError, HeadraceError):
-        return _FORMAT.decode(path.read_bytes(), path)
-    graph = _graph(policy, spaces)
-    with suppress(OSError):
-        private_dir(path.parent)
-        write_private(path, _FORMAT.encode(graph))
-    return graph
-
-
-def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
-    """The policy's graph, without weights."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            copy.deepcopy(policy).cpu().eval(),
-            (torch.zeros(2, *spaces.observation_shape),),
-            input_names=["observation"],
-            output_names=["action"],
-            dynamic_shapes=({0: "batch"},),
-            # The optimiser would fold and rename the weights that each version replaces.
-            optimize=False,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    graph, weights = model.graph, policy.state_dict()
-    # The exporter's notes hold stack traces, with paths of this machine.
-    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    for part in parts:
-        part.ClearField("metadata_props")
-    for initializer in graph.initializer:
-        if initializer.name in weights:
-            initializer.ClearField("raw_data")
-    data: bytes = model.SerializeToString(deterministic=True)
-    return data

@@ -37,7 +37,7 @@ def read_published(cluster: Cluster, settings: Settings, spaces: Spaces) -> Publ
         newest = found[0].manifest.version if (found := reader.newest(PolicyVersion)) else 0
         published = Published(max(newest, rollout.live.version if rollout else 0))
         # If neither can be read, the learner publishes a version of its own.
-        for named in [rollout, None] if newest else []:
+        for named in [rollout, None] if found else []:
             with suppress(MalformedError, OffsetGoneError):
                 ref = named.live if named else policies.locate(reader, newest)
                 published = Published(published.highest, policies.fetch(reader, ref).manifest, ref)
@@ -97,7 +97,7 @@ class Releases:
             return
         level = self.exploration(stored)
         live: Model | VersionRef
-        if rolled_back or not self.latest or self._trainer.updates > self.latest.updates:
+        if not self.latest or (not self._trainer.pretraining and (rolled_back or self._has_news(self.latest))):
             live = self._new_version(position)
         elif level != self._level:
             committed = self._publisher.rollout
@@ -108,11 +108,15 @@ class Releases:
         self._level, self._released_at = level, time.monotonic()
         self._publisher.release(Release(self._number, live, level, self._steps, self.link))
 
+    def _has_news(self, latest: Manifest) -> bool:
+        return self._trainer.updates > latest.updates or not latest.version
+
     def _new_version(self, position: Position) -> Model:
-        onnx, progress = self._exporter.export(), self._trainer.progress
-        self.version += 1
+        """Until pretraining is over there is only version 0, which tells agents the spaces and never acts."""
+        number, progress = 0 if self._trainer.pretraining else self.version + 1, self._trainer.progress
+        onnx, self.version = self._exporter.export(progress, version=number), max(self.version, number)
         self.latest = Manifest(
-            version=self.version,
+            version=number,
             parent=self.latest.version if self.latest else None,
             position=position,
             spaces=self._trainer.spaces,
@@ -122,6 +126,7 @@ class Releases:
             updates=progress.updates,
             settings=self._recipe,
             created_at=now_micros(),
+            reward_function=progress.reward_function,
             git_commit=self._git_commit,
         )
         return Model(self.latest, onnx)

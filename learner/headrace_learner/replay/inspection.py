@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore
-from headrace_schemas.steps import ARMS, SCALARS, find_faults
+from headrace_schemas.steps import ARMS, MASKS, OBSERVATIONS, SCALARS, find_faults, observations, unpack_masks
 
 _ATTEMPTS = 5
 
@@ -48,7 +48,7 @@ def verify(store: ReplayStore) -> dict[str, Any]:
                 raise DamagedStoreError(f"the store in {store.path} has a gap after step {cursor.steps}")
             cursor, checked = block.end, checked + 1
         steps = np.frombuffer(b"".join([block.rows for block in blocks]), store.dtype)
-        for field, expected, rows in find_faults(steps, store.spaces):
+        for field, expected, rows, _ in find_faults(steps, store.spaces):
             step = blocks[-1].end.steps - len(steps) + rows[0]
             raise DamagedStoreError(f"the store in {store.path} is damaged: step {step}: {field}: expected {expected}")
     return {"ok": True, "blocks": checked, "steps": store.totals.head.steps - store.first_step}
@@ -56,11 +56,16 @@ def verify(store: ReplayStore) -> dict[str, Any]:
 
 def sample(store: ReplayStore, count: int, seed: int | None) -> list[dict[str, Any]]:
     first, end = store.first_step, store.totals.head.steps
-    drawn = []
+    drawn, spaces = [], store.spaces
     for number in np.sort(np.random.default_rng(seed).choice(end - first, min(count, end - first), replace=False)):
         step = first + int(number)
-        row = next(store.rows(range(step, step + 1)))[0]
-        values = {name: row[name].tolist() for name in (*SCALARS, "observation", "next_observation")}
+        row = next(store.rows(range(step, step + 1)))
+        values = {name: row[name][0].tolist() for name in (*SCALARS, "action", "applied")}
+        for field in OBSERVATIONS:
+            parts = [part[0].tolist() for part in observations(row, field)]
+            values[field] = dict(zip(spaces.input_names, parts, strict=True)) if spaces.is_dict else parts[0]
+        for field in MASKS if spaces.discrete else ():
+            values[field] = unpack_masks(row[field][0], spaces.action.n).tolist() if row[field].any() else None
         readable = {
             # A 64-bit id does not survive JSON readers that use doubles.
             "episode": str(values["episode"]),

@@ -51,14 +51,14 @@ class Intake:
 
     def _check(self, steps: Steps, fresh: list[tuple[Message, Received]], good: np.ndarray) -> Iterator[Rejection]:
         """Clears `good` for each bad step, which is reported under the first rule that it breaks."""
-        for field, expected, rows in find_faults(steps, self._spaces):
+        for field, expected, rows, values in find_faults(steps, self._spaces):
             rows = rows[good[rows]]
             good[rows] = False
             starts = np.cumsum([0] + [len(received.rows) // steps.itemsize for _, received in fresh])
             owners = np.searchsorted(starts, rows, side="right") - 1
             for owner, group in groupby(zip(owners.tolist(), rows.tolist(), strict=True), lambda pair: pair[0]):
                 bad = [row for _, row in group]
-                got = np.array2string(np.asarray(steps[field][bad[0]]), threshold=16, max_line_width=1000)
+                got = np.array2string(np.asarray(values[bad[0]]), threshold=16, max_line_width=1000)
                 message, received = fresh[owner]
                 numbers = tuple(row - int(starts[owner]) for row in bad)
                 yield _rejection(message, f"{field}: expected {expected}, got {got}", received.agent, numbers)

@@ -60,7 +60,7 @@ class Rotation:
     def _load(self, place: int, start: int) -> None:
         slot, links = self._first_slot + place * self._page_steps, EpisodeLinks()
         for steps in self._source(range(start, start + self._page_steps)):
-            self._table.write(slot, steps)
+            self._table.write(slot, steps, newest=False)
             self._table.link(*links.link(steps, slot))
             slot += len(steps)
         self._starts[place] = start

@@ -9,6 +9,7 @@ from headrace_learner.replay.priorities import ONE, PriorityTree, to_fixed_point
 from headrace_learner.replay.rotation import PAGES, Rotation, RowSource
 from headrace_learner.replay.table import StepTable
 from headrace_learner.settings import ReplaySettings
+from headrace_learner.shaping import Shaper
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import Steps
@@ -27,7 +28,14 @@ class WorkingSet:
     the budget leaves no room for rotate in from `source`, and are drawn uniformly in their true share.
     """
 
-    def __init__(self, spaces: Spaces, settings: ReplaySettings, device: torch.device, source: RowSource) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        settings: ReplaySettings,
+        device: torch.device,
+        source: RowSource,
+        shaper: Shaper | None = None,
+    ) -> None:
         self._settings, self._device, self._source = settings, device, source
         slot_bytes = StepTable.slot_bytes(spaces) + _PRIORITY_BYTES
         tensor_mb = max(settings.memory_mb / 2, settings.memory_mb - _BUFFER_MB)
@@ -38,7 +46,7 @@ class WorkingSet:
             least += min(least, _BUFFER_MB)
             raise HeadraceError(f"replay.memory_mb: expected at least {least} for observations of this size")
         self._ring = slots - PAGES * page_steps
-        self.table = StepTable(spaces, slots, device)
+        self.table = StepTable(spaces, slots, device, shaper)
         self._rotation = Rotation(self.table, self._ring, page_steps, source) if page_steps else None
         self._clear(0, 0)
 
@@ -82,10 +90,14 @@ class WorkingSet:
         chosen = self.table.tensor(from_pages, np.bool_)
         return torch.where(chosen, page_slots, slots), torch.where(chosen, 1.0, weights)
 
+    def draw_uniformly(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """From the ring alone."""
+        rows = (fractions * (self.end - self._ring_first)).astype(np.int64) + self._ring_first
+        return self.table.tensor(rows % self._ring, np.int64), torch.ones(fractions.shape, device=self._device)
+
     def _draw_ring(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
         if not self._tree:
-            rows = (fractions * (self.end - self._ring_first)).astype(np.int64) + self._ring_first
-            return self.table.tensor(rows % self._ring, np.int64), torch.ones(fractions.shape, device=self._device)
+            return self.draw_uniformly(fractions)
         slots = self._tree.draw(self.table.tensor(fractions.ravel(), np.float64)).view(fractions.shape)
         weights = self._tree.leaves.take(slots).float() ** -self._settings.importance_exponent
         return slots, weights / weights.mean(1, keepdim=True)

@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from headrace_infra import telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
 from headrace_learner.checkpoints.keeper import Keeper
@@ -63,7 +64,11 @@ class Learner:
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
         if snapshot:
             self.trainer.restore(snapshot)
-        exporter = OnnxExporter(self.trainer.algorithm.policy, spaces)
+            if (old := snapshot.progress.reward_function) != (new := self.trainer.progress.reward_function):
+                logger.info("stored steps are relabelled, from %s to %s", old or "raw rewards", new or "raw rewards")
+        self._shaping_failures = 0
+        self._alerts.forget("shaping")
+        exporter = OnnxExporter(self.trainer.assembly, settings.name)
         self._ingest = Ingest(cluster, topics, facts, self.store, self._alerts)
         stack.callback(self._ingest.close)
 
@@ -83,6 +88,7 @@ class Learner:
                 torch_version=str(torch.__version__),
                 headrace_version=version("headrace"),
                 created_at=now_micros(),
+                reward_function=self.trainer.progress.reward_function,
             )
         )
         cursor = resumed.cursor if resumed else Cursor()
@@ -139,9 +145,24 @@ class Learner:
             rounds.run(self._ingest.spans)
             self._ingest.spans.clear()
             self._releases.link = rounds.span
+            self._report_shaping()
         self._releases.step(rounds.position, self.store.totals.head.steps)
         if self._keeper.due(self.trainer.episodes) and rounds.position.round > self._saved_round:
             self.checkpoint()
+
+    def _report_shaping(self) -> None:
+        if not (shaper := self.trainer.shaper):
+            return
+        for term, mean in shaper.means.items():
+            telemetry.gauge("headrace.reward.term").set(mean, {"headrace.loop": self._settings.name, "term": term})
+        # Reported as the count doubles, so that a steady trickle does not flood the log.
+        if shaper.failures > 2 * self._shaping_failures:
+            self._shaping_failures = shaper.failures
+            self._alerts.event(
+                "shaping",
+                f"rewards.function fails on at least {shaper.failures} steps, which are kept but not trained on: "
+                f"{shaper.problem}. Mend it and start the learner again, and they are relabelled.",
+            )
 
     def idle(self) -> bool:
         """Whether all that Kafka holds has been stored and trained on."""
@@ -199,6 +220,7 @@ class Learner:
             epsilon=self._releases.exploration(stored),
             loss=self.rounds.loss,
             mean_return=statistics.fmean(returns) if returns else None,
+            reward_terms=trainer.shaper.means if trainer.shaper else {},
             lag=self._ingest.lag(),
             offsets=tuple(PartitionOffset(*position) for position in self._ingest.positions.items()),
             live_version=rollout.live.version if rollout else 0,
@@ -213,7 +235,8 @@ class Learner:
 
     def _activity(self) -> tuple[bool, str]:
         stored, settings = self.store.totals.head.steps, self._settings.training
-        held = f"; no version is published for {behind} more updates" if (behind := self._releases.behind) else ""
+        behind = max(self._releases.behind, self.trainer.pretraining)
+        held = f"; no version is published for {behind} more updates" if behind else ""
         if not settings.replay_ratio:
             return False, "storing only, since training.replay_ratio is 0"
         if stored < settings.min_steps:

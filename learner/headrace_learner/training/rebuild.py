@@ -14,10 +14,11 @@ from confluent_kafka import Message
 from headrace_infra.kafka import Cluster
 from headrace_infra.provision import describe_topic
 from headrace_infra.reading import OffsetGoneError, PartitionReader, decode_or_skip, offset_of
+from headrace_learner import plugins
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
 from headrace_learner.replay.store import ReplayStore
-from headrace_learner.settings import Recipe
+from headrace_learner.settings import Recipe, Settings
 from headrace_learner.training import devices
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.errors import HeadraceError
@@ -56,22 +57,32 @@ def lineage(cluster: Cluster, topics: Topics, position: Position) -> list[Stretc
     return stretches[::-1]
 
 
-def rebuild(cluster: Cluster, topics: Topics, position: Position, scratch: Path | None = None) -> Trainer:
-    """Bit for bit, given the same kind of device and the same torch. Steps pass through a store in `scratch`."""
+def rebuild(cluster: Cluster, settings: Settings, folder: Path, position: Position, scratch: Path) -> Trainer:
+    """Bit for bit, given the same kind of device and the same torch.
+
+    `folder` holds the settings file. Steps pass through a store in `scratch`.
+    """
+    topics = settings.topics
     stretches = lineage(cluster, topics, position)
     topic_id = describe_topic(cluster.admin(), topics.transitions).id
     if any(branch.topic_id != topic_id for branch, _ in stretches):
         raise HeadraceError(f"{topics.transitions} was deleted after steps that lead to {position} were read")
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(dir=scratch)))
-        store = stack.enter_context(ReplayStore(folder / "store", stretches[0].branch.spaces))
+        scratch = Path(stack.enter_context(TemporaryDirectory(dir=scratch)))
+        store = stack.enter_context(ReplayStore(scratch / "store", stretches[0].branch.spaces))
         source = _Source(cluster, topics.transitions, store, stack)
         trainer = None
         for branch, rounds in stretches:
             # Each branch starts as a resume does: from a snapshot, with its own settings.
             snapshot, recipe = trainer and trainer.snapshot(), Recipe.model_validate_json(branch.settings)
+            plugins.require_trusted(recipe.plugins, settings.plugins, folder)
             device = devices.choose_device(recipe.training.model_copy(update={"device": branch.device.split()[0]}))
             trainer = Trainer(branch.spaces, recipe, device, store.rows, rounds[0].kernel if rounds else None)
+            if (now := trainer.progress.reward_function) != branch.reward_function:
+                raise HeadraceError(
+                    f"branch {branch.branch} shaped rewards with {branch.reward_function}, and the code here is {now}. "
+                    "Check out the code that it had."
+                )
             if snapshot:
                 trainer.restore(snapshot)
             for entry in rounds:

@@ -37,7 +37,7 @@ class Service:
         self._until_idle, self._max_episodes = until_idle, max_episodes
         self._alerts = Alerts()
         self._watch = SettingsWatch(path, self._alerts)
-        self._settings = load_settings(path)
+        self._settings = load_settings(path).resolved()
         self._started = False
         # What to go back to, until edited settings have been through a round of updates.
         self._fallback: Settings | None = None

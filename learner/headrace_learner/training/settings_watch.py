@@ -6,6 +6,7 @@ from pathlib import Path
 from headrace_learner.alerts import Alerts
 from headrace_learner.settings import SHAPE_KEYS, Settings
 from headrace_learner.settings_file import SettingsError, differences, load_settings
+from headrace_schemas.errors import HeadraceError
 
 _LOOK_SECONDS = 0.5
 _FIXED_KEYS = ("name", "data_dir", "spaces", "kafka", *SHAPE_KEYS)
@@ -28,11 +29,11 @@ class SettingsWatch:
             return None
         self._judged = self._last_seen
         try:
-            settings = load_settings(self._path)
+            settings = load_settings(self._path).resolved()
             changes = differences(current, settings)
             if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_KEYS)]:
                 raise SettingsError(f"these cannot change in a running loop: {'; '.join(fixed)}")
-        except SettingsError as error:
+        except HeadraceError as error:
             self.refuse(str(error))
             return None
         self._alerts.clear("settings")

@@ -14,6 +14,10 @@ class Progress(Struct, frozen=True):
     updates: int = 0
     credit: float = 0.0
     """Updates earned by admitted steps and not yet run."""
+    masked: bool = False
+    """Whether any admitted step had a mask."""
+    reward_function: str | None = None
+    """Name and hash of the one that shaped rewards."""
 
 
 class Snapshot(NamedTuple):

@@ -5,15 +5,23 @@ import math
 import numpy as np
 import torch
 
-from headrace_learner.algorithms.dqn import DQN
+from headrace_learner.algorithms.assembly import Assembly
+from headrace_learner.algorithms.batches import RawBatches
 from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER
 from headrace_learner.replay.rotation import RowSource
 from headrace_learner.replay.working_set import WorkingSet
 from headrace_learner.settings import Recipe
+from headrace_learner.shaping import Shaper
 from headrace_learner.training.snapshot import Progress, Snapshot
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import Steps, ends_episode
+
+_REFIT_UPDATES = 256
+# A fit sees up to this many steps, and fewer if they are wide.
+_REFIT_STEPS, _LEAST_REFIT_STEPS, _REFIT_VALUES = 2048, 256, 2**20
+# A round with large observations is gathered in slices of about this many values.
+_SLICE_VALUES = 2**22
 
 
 class DivergedError(HeadraceError):
@@ -31,15 +39,16 @@ class Trainer:
         source: RowSource,
         kernel: str | None = None,
     ) -> None:
-        self.spaces, self.recipe, self.device = spaces, recipe, device
+        self.spaces, self.recipe, self.device = spaces, recipe.for_spaces(spaces), device
         self.kernel = kernel or (CUDA_GRAPH if device.type == "cuda" else EAGER)
         torch.set_num_threads(recipe.training.threads)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(recipe.seed)
-            self.algorithm = DQN(spaces, recipe.algorithm, device, self.kernel)
-        self.working_set = WorkingSet(spaces, recipe.replay, device, source)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+        self.assembly = Assembly(spaces, self.recipe, device, self.kernel)
+        self.shaper = Shaper(spaces, recipe.rewards) if recipe.rewards.function else None
+        self.working_set = WorkingSet(spaces, self.recipe.replay, device, source, self.shaper)
+        self._step_values = sum(space.size for space in spaces.observation) + spaces.action.n
         self.episodes = self.updates = 0
-        self._credit = 0.0
+        self._credit, self._masked = 0.0, False
 
     @property
     def steps(self) -> int:
@@ -47,11 +56,20 @@ class Trainer:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.working_set.first, self.steps, self.episodes, self.updates, self._credit)
+        counts = self.working_set.first, self.steps, self.episodes, self.updates
+        return Progress(*counts, self._credit, self._masked, self.shaper.identity if self.shaper else None)
+
+    @property
+    def pretraining(self) -> int:
+        """The updates left before the first version."""
+        return max(0, self.recipe.training.pretrain_updates - self.updates)
 
     def owed(self, steps: int) -> int:
         """The updates that may run once `steps` have been admitted."""
-        return int(self._credit_at(steps)) if steps >= self.recipe.training.min_steps else 0
+        training = self.recipe.training
+        if steps < training.min_steps or not training.replay_ratio:
+            return 0
+        return max(int(self._credit_at(steps)), self.pretraining)
 
     def steps_for(self, updates: int) -> int | None:
         """The step count at which this many updates are owed; None if training is switched off."""
@@ -73,6 +91,7 @@ class Trainer:
     def admit(self, steps: Steps) -> None:
         self._credit = self._credit_at(self.steps + len(steps))
         self.episodes += int(ends_episode(steps).sum())
+        self._masked = self._masked or (self.spaces.discrete and bool(steps["mask"].any()))
         self.working_set.admit(steps)
 
     def train(self, updates: int) -> float:
@@ -80,24 +99,44 @@ class Trainer:
         settings = self.recipe.algorithm
         # Seeded by the update count, so there is no generator state to lose, and every device draws alike.
         generator = np.random.default_rng([self.recipe.seed, self.updates])
+        self._seed_torch(int(generator.integers(2**63)))
+        if (self.updates + updates) // _REFIT_UPDATES > self.updates // _REFIT_UPDATES or not self.assembly.fitted:
+            count = min(max(_REFIT_VALUES // self._step_values, _LEAST_REFIT_STEPS), _REFIT_STEPS)
+            self.assembly.refit(self._gather(*self.working_set.draw_uniformly(generator.random((1, count)))))
         slots, weights = self.working_set.draw(generator.random((updates, settings.batch_size)))
-        batches = self.working_set.table.gather(slots, weights, settings.n_step, settings.gamma)
-        errors, loss = self.algorithm.learn(batches, self.updates)
+        each = max(1, _SLICE_VALUES // (self._step_values * settings.batch_size))
+        slices = [slice(start, start + each) for start in range(0, updates, each)]
+        errors = torch.cat([self.assembly.learn(self._gather(slots[part], weights[part])) for part in slices])
         self.working_set.prioritize(slots, errors)
         self.updates += updates
-        self._credit -= updates
-        sums = torch.stack([loss, *(tensor.sum() for tensor in self.algorithm.state().values())]).tolist()
+        self._credit = max(0.0, self._credit - updates)
+        loss = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors))
+        sums = torch.stack([loss, *(tensor.sum().float() for tensor in self.assembly.state.values())]).tolist()
         if not all(map(math.isfinite, sums)):
             raise DivergedError(f"the loss or the weights stopped being finite by update {self.updates}")
         return float(sums[0])
 
+    def _gather(self, slots: torch.Tensor, weights: torch.Tensor) -> RawBatches:
+        return self.working_set.table.gather(slots, weights, self.recipe.algorithm.n_step, self.recipe.algorithm.gamma)
+
+    def _seed_torch(self, seed: int) -> None:
+        """For SAC's noise, and for whatever a plug-in draws, such as dropout."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
+
     def snapshot(self) -> Snapshot:
-        algorithm = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.algorithm.state().items()}
-        return Snapshot(self.progress, algorithm, self.working_set.state())
+        return Snapshot(self.progress, self.assembly.save(), self.working_set.state())
 
     def restore(self, snapshot: Snapshot) -> None:
-        for name, tensor in self.algorithm.state().items():
-            tensor.copy_(torch.tensor(snapshot.algorithm[name]))
-        progress = snapshot.progress
+        """Stored rewards are raw, so each step gets the reward that this trainer's function gives it."""
+        self.assembly.load(snapshot.algorithm)
+        progress, replay = snapshot.progress, snapshot.replay
         self.episodes, self.updates, self._credit = progress.episodes, progress.updates, progress.credit
-        self.working_set.restore(range(progress.first_step, progress.steps), snapshot.replay)
+        self._masked = progress.masked
+        if progress.reward_function != self.progress.reward_function:
+            # What was learned of the old rewards has to be unlearned, so the steps held count as new again.
+            replay = {name: value for name, value in replay.items() if "priorit" not in name}
+            self._credit = self.recipe.training.replay_ratio * (progress.steps - progress.first_step)
+            self.assembly.forget_rewards()
+        self.working_set.restore(range(progress.first_step, progress.steps), replay)

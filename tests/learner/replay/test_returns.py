@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace_learner.algorithms.dqn import DQN
 from headrace_learner.replay import links
 from headrace_learner.replay.working_set import WorkingSet
-from headrace_learner.settings import AlgorithmSettings, ReplaySettings
+from headrace_learner.settings import ReplaySettings
+from tests.support.by_hand import linear_dqn, target_of
 from tests.support.made_steps import CPU, SPACES, make_steps, source_of
 
 
@@ -23,10 +23,8 @@ def test_return_crosses_a_time_limit(ending, target, next_episode):
     steps["next_observation"][:, 0] = [5, 20, 500]
     working_set = WorkingSet(SPACES, ReplaySettings(capacity=10), CPU, None)
     working_set.admit(steps)
-    dqn = DQN(SPACES, AlgorithmSettings(hidden=(), dueling=False), CPU, "eager")
-    for name in ("online", "target"):
-        dqn.state()[name].copy_(torch.tensor([1, 0] * 3 + [0] * 3))  # Every Q is the observation's first value.
-    assert dqn.targets(gather(working_set, [0], 3, 0.9)).item() == pytest.approx(target)
+    # Every Q is the observation's first value.
+    assert target_of(linear_dqn([1, 0] * 3 + [0] * 3), gather(working_set, [0], 3, 0.9)) == pytest.approx([target])
 
 
 def test_episodes_disturb_each_other():
@@ -44,7 +42,7 @@ def test_episodes_disturb_each_other():
     batches = gather(working_set, range(len(steps)), 3, 1.0)
     summed = np.minimum(3, lengths[episode] - index)
     assert batches.reward[0].tolist() == (episode * summed).tolist()
-    assert batches.next_observation[0].tolist() == np.stack([episode, index + summed - 1], 1).tolist()
+    assert batches.next_observation[0][0].tolist() == np.stack([episode, index + summed - 1], 1).tolist()
     # Only a real end stops the bootstrap, so abandoned episodes count as truncated.
     assert batches.discount[0].tolist() == (index + summed < 6).tolist()
     assert working_set.links.open_episodes == 100
@@ -81,7 +79,7 @@ def test_returns_agree_with_a_naive_walk_under_any_chunking_and_wrap(seed, capac
     restored.restore(rows, live.state())
     for working_set in (live, restored):
         got = gather(working_set, [row % capacity for row in rows], n_step, 0.5)
-        columns = torch.stack([got.reward[0], got.discount[0], got.next_observation[0, :, 0]], 1)
+        columns = torch.stack([got.reward[0], got.discount[0], got.next_observation[0][0, :, 0]], 1)
         assert columns.tolist() == [naive_return(steps, row, n_step, 0.5) for row in rows]
 
 
@@ -98,3 +96,33 @@ def test_the_quietest_episode_is_closed_past_the_limit(monkeypatch):
     tracker.link(make_steps(3, episode=[9, 2, 3]), 0)
     tracker.expire(0)
     assert tracker.link(make_steps(3, episode=[9, 2, 3], index=1), 3)[0].tolist() == [1, 2]
+
+
+def test_a_return_stops_before_a_random_action():
+    steps = make_steps(4, index=range(4), reward=[1, 10, 100, 1000], probability=[0.02, 0.9, 0.02, np.nan])
+    working_set = WorkingSet(SPACES, ReplaySettings(capacity=4), CPU, None)
+    working_set.admit(steps)
+    assert gather(working_set, range(4), 4, 1.0).reward.tolist() == [[11, 10, 1100, 1000]]
+
+
+@pytest.mark.parametrize(
+    ("masks", "next_mask", "target"),
+    [
+        ([0, 0b110], 0, 1.8),
+        ([0b001, 0b110], 0b001, 1.8),
+        ([0, 0], 0b110, 1.8),
+        ([0b001], 0b110, 1.8),
+        ([0b110], 0, 1.8),
+        ([0b110, 0], 0, 90),
+        ([0], 0, 90),
+    ],
+    ids=["next step's", "which wins", "given", "given for the last", "own, as a guess", "next has none", "no masks"],
+)
+def test_masked_action_in_the_target(masks, next_mask, target):
+    steps = make_steps(len(masks), index=range(len(masks)), mask=np.c_[masks])
+    steps["next_mask"][0] = next_mask
+    working_set = WorkingSet(SPACES, ReplaySettings(capacity=4), CPU, None)
+    for step in np.split(steps, len(steps)):
+        working_set.admit(step)
+    dqn = linear_dqn([0] * 6 + [100, 1, 2])
+    assert target_of(dqn, gather(working_set, [0], 1, 0.9)) == pytest.approx([target])

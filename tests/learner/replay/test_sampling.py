@@ -72,7 +72,8 @@ def store(tmp_path):
 def tensor_bytes(value):
     if isinstance(value, torch.Tensor):
         return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
-    parts = value if isinstance(value, list) else getattr(value, "__dict__", {}).values()
+    fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    parts = value if isinstance(value, list) else fields.values()
     return {key: size for part in parts for key, size in tensor_bytes(part).items()}
 
 
@@ -118,4 +119,5 @@ def test_batches_are_made_on_the_training_device(exponent):
     slots, weights = working_set.draw(np.full((2, 4), 0.5))
     batches = working_set.table.gather(slots, weights, 3, 0.9)
     working_set.prioritize(slots, batches.reward)
-    assert {(part.device, part.shape[:2]) for part in batches} == {(meta, (2, 4))}
+    parts = [part[0] if isinstance(part, list) else part for part in batches]
+    assert {(part.device, part.shape[:2]) for part in parts} == {(meta, (2, 4))}

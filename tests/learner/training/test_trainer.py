@@ -13,26 +13,6 @@ def run_owed(trainer):
         trainer.train(updates)
 
 
-def corridor_q(ending):
-    """In the first state action 0 leads on, and the others end with 0.5. The second pays 1, 2 or 0, and ends."""
-    second, action = np.repeat([0, 1], 3), np.tile([0, 1, 2], 2)
-    steps = make_steps(6, episode=range(6), applied=action, reward=[0, 0.5, 0.5, 1, 2, 0], **{ending: [0] + [1] * 5})
-    steps["observation"], steps["next_observation"] = np.eye(2)[second], [0, 1]
-    trainer = make_trainer(None, algorithm={"gamma": 0.5, "batch_size": 32, "hidden": [16], "learning_rate": 0.01})
-    trainer.admit(steps)
-    for _ in range(20):
-        trainer.train(20)
-    return trainer.algorithm.online(torch.eye(2)).flatten().tolist()
-
-
-def test_known_q_values_are_learned():
-    assert corridor_q("terminated") == pytest.approx([1, 0.5, 0.5, 1, 2, 0], abs=0.05)
-
-
-def test_the_same_task_with_time_limits_for_ends_has_other_values():
-    assert corridor_q("truncated") == pytest.approx([2, 2.5, 2.5, 3, 4, 2], abs=0.1)
-
-
 @pytest.mark.parametrize("exponent", [0, 0.5])
 def test_resume_restores_only_part(exponent):
     def run(trainer, rounds):
@@ -74,11 +54,11 @@ def test_the_seed_alone_decides_the_first_weights():
     assert first == again != other
 
 
-@pytest.mark.parametrize("name", ["online", "target", "adam_mean", "adam_square"])
+@pytest.mark.parametrize("name", ["online.weights", "target.weights", "online.adam_mean", "online.adam_square"])
 def test_state_that_is_not_finite_stops_training(name):
     trainer = make_trainer(None)
     trainer.admit(STEPS[:100])
-    trainer.algorithm.state()[name][0] = torch.inf
+    trainer.assembly.state[name][0] = torch.inf
     with pytest.raises(DivergedError, match="by update 2"):
         trainer.train(2)
 

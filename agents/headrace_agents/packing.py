@@ -1,0 +1,127 @@
+"""Checks callers' observations, actions and masks against a loop's spaces, and gives their bytes in a row."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace_agents import checks
+from headrace_agents.checks import InputError
+from headrace_schemas.spaces import Space, Spaces, field_name
+from headrace_schemas.steps import (
+    MAX_MAGNITUDE,
+    action_dtype,
+    action_rule,
+    mask_bytes,
+    observation_dtype,
+    observation_rule,
+    pack_masks,
+)
+
+Observation: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
+
+_MAX_SQUARE = MAX_MAGNITUDE**2
+
+
+class _Part:
+    """One array of an observation."""
+
+    def __init__(self, space: Space) -> None:
+        self._space, self._dtype, self._shape = space, np.dtype(space.dtype), space.shape
+        self._real = space.type == "box" and space.dtype in ("float32", "float64")
+
+    def pack(self, field: str, value: object, count: tuple[int, ...] = ()) -> bytes:
+        """A copy, since environments often reuse their buffer."""
+        values = checks.array(field, value, count + self._shape)
+        if self._real:
+            if values.dtype is not self._dtype:
+                values = values.astype(np.float64, copy=False)
+            # One dot product clears nearly every input, at a third of the cost of comparing each value.
+            if np.vdot(values, values) <= _MAX_SQUARE:
+                return values.astype(self._dtype, copy=False).tobytes()
+        if rule := observation_rule(self._space, values):
+            checks.require_all(field, values, rule[1], rule[0])
+        with np.errstate(invalid="ignore"):
+            converted = values.astype(self._dtype, copy=False)
+        if converted is not values and self._dtype.kind != "f":
+            checks.require_all(field, values, converted == values, f"whole numbers that {self._dtype} holds")
+        return converted.tobytes()
+
+
+class Packer:
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces, self._action, self._choices = spaces, spaces.action, spaces.action.n
+        self._parts = {space.key: _Part(space) for space in spaces.observation}
+        self._whole = self._parts.get(None)
+        self._names = [field_name("observation", space) for space in spaces.observation]
+        self.no_mask = bytes(mask_bytes(spaces))
+
+    def observation(self, value: Any) -> bytes:
+        if self._whole:
+            return self._whole.pack("observation", value)
+        self._require_keys("observation", value)
+        parts = zip(self._names, self._parts.items(), strict=True)
+        return b"".join([part.pack(name, value[key]) for name, (key, part) in parts])
+
+    def observations(self, values: Any, count: int) -> bytes:
+        """For a Dict, either a list of dicts or a dict of arrays."""
+        if self._whole:
+            return self._whole.pack("observations", values, (count,))
+        if isinstance(values, Sequence) and len(values) == count:
+            return b"".join(map(self.observation, values))
+        self._require_keys("observations", values)
+        joined = np.empty(count, observation_dtype(self.spaces))
+        for space in self.spaces.observation:
+            data = self._parts[space.key].pack(field_name("observations", space), values[space.key], (count,))
+            joined[str(space.key)] = np.frombuffer(data, space.dtype).reshape(count, *space.shape)
+        return joined.tobytes()
+
+    def action(self, field: str, value: Any) -> bytes:
+        if not self._choices:
+            return self._box_actions(field, value, ()).tobytes()
+        try:
+            if 0 <= (number := operator.index(value)) < self._choices:
+                return number.to_bytes(4, "little")
+        except TypeError:
+            pass
+        raise checks.refuse(field, f"an integer from 0 to {self._choices - 1}", value)
+
+    def actions(self, value: object, count: int) -> NDArray[Any]:
+        if not self._choices:
+            return self._box_actions("actions", value, (count,))
+        values = checks.array("actions", value, (count,), kinds="iub")
+        expected, valid = action_rule(self._action, values)
+        checks.require_all("actions", values, valid, f"integers from {expected}")
+        return values
+
+    def mask(self, field: str, value: object, ended: bool = False) -> bytes:
+        """Only where an episode has `ended` may there be no action left."""
+        return self.no_mask if value is None else pack_masks(self.allowed(field, value, (), ended)).tobytes()
+
+    def allowed(self, field: str, value: object, count: tuple[int, ...], ended: bool = False) -> NDArray[np.bool_]:
+        if not self._choices:
+            raise checks.refuse(field, "None, since only discrete actions have masks", value)
+        values = checks.array(field, value, (*count, self._choices))
+        if (allowed := values.astype(np.bool_, copy=False)) is not values:
+            checks.require_all(field, values, allowed == values, "True or 1 for allowed, and False or 0 for masked")
+        if not (ended or allowed.any(axis=-1).all()):
+            raise InputError(f"{field}: expected at least one allowed action, got all {self._choices} masked")
+        return allowed
+
+    def _box_actions(self, field: str, value: object, count: tuple[int, ...]) -> NDArray[Any]:
+        given = checks.array(field, value, count + self._action.shape)
+        with np.errstate(over="ignore"):
+            values = given.astype(action_dtype(self.spaces).base, copy=False)
+        expected, valid = action_rule(self._action, values)
+        checks.require_all(field, given, valid, expected)
+        return values
+
+    def _require_keys(self, field: str, value: object) -> None:
+        if not isinstance(value, Mapping):
+            raise checks.refuse(field, f"a dict with the keys {str(list(self._parts))[:200]}", value)
+        if value.keys() != self._parts.keys():
+            missing, extra = self._parts.keys() - value.keys(), value.keys() - self._parts.keys()
+            got = f"no {min(map(repr, missing))}" if missing else f"also {min(map(repr, extra))}"
+            raise InputError(f"{field}: expected the keys {str(list(self._parts))[:200]}, got {got}")

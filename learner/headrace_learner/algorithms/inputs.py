@@ -1,0 +1,68 @@
+"""Turns raw observations into one normalised vector. It is the first part of every exported model."""
+
+import torch
+from torch import Tensor, nn
+
+from headrace_learner.algorithms.scales import approach, fit_observations
+from headrace_schemas.spaces import Space, Spaces
+
+_CLIP = 10.0
+_IMAGE_SAMPLE = 16_384
+
+
+class _AsItIs(nn.Module):
+    """Flags, and the number of a discrete value."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.size = space.size
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return raw.reshape(-1, self.size).float()
+
+
+class _Standardised(nn.Module):
+    """Each value has a centre and a gain of its own. An image has one for all, or faint noise would be amplified."""
+
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._space = space
+        shape = 1 if space.image_shape else space.size
+        # A wide type is centred before it is narrowed, or a small change to a large value would be lost.
+        dtype = torch.float64 if space.dtype.endswith(("64", "int32")) else torch.float32
+        self.register_buffer("centre", torch.zeros(shape, dtype=dtype))
+        self.register_buffer("gain", torch.ones(shape, dtype=dtype))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        values = self._flat(raw).to(self.centre.dtype)
+        return (values - self.centre).mul_(self.gain).clamp_(-_CLIP, _CLIP).float()
+
+    def refit(self, raw: Tensor, share: float) -> None:
+        sample = self._flat(raw)
+        if self._space.image_shape:
+            sample = sample.flatten()[torch.randint(sample.numel(), (_IMAGE_SAMPLE, 1), device="cpu")]
+        approach(self.centre, self.gain, fit_observations(sample.double()), share)
+
+    def _flat(self, raw: Tensor) -> Tensor:
+        return raw if len(self._space.shape) == 1 else raw.reshape(-1, self._space.size)
+
+
+class Inputs(nn.Module):
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(
+            _Standardised(space) if space.type == "box" and space.dtype != "bool" else _AsItIs(space)
+            for space in spaces.observation
+        )
+
+    def forward(self, raw: list[Tensor]) -> Tensor:
+        vectors: list[Tensor] = [part(values) for part, values in zip(self.parts, raw, strict=True)]
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
+
+    def refit(self, raw: list[Tensor], share: float) -> None:
+        for part, values in zip(self.parts, raw, strict=True):
+            if isinstance(part, _Standardised):
+                part.refit(values, share)

@@ -1,0 +1,39 @@
+"""The module that becomes a version: raw observations in, actions in the user's own units out."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from headrace_learner.algorithms.inputs import Inputs
+from headrace_schemas.actions import bounds_of
+from headrace_schemas.spaces import Space
+
+
+class DiscretePolicy(nn.Module):
+    def __init__(self, inputs: Inputs, scores: nn.Module) -> None:
+        super().__init__()
+        self.inputs, self.scores = inputs, scores
+
+    def forward(self, *given: Tensor) -> Tensor:
+        """Each part of the observation, then the mask."""
+        *raw, mask = given
+        return torch.where(mask, self.scores(self.inputs(raw), mask), -math.inf).argmax(1)
+
+
+class BoxPolicy(nn.Module):
+    middle: Tensor
+    radius: Tensor
+    inner_low: Tensor
+    inner_high: Tensor
+
+    def __init__(self, inputs: Inputs, unit_actions: nn.Module, action: Space) -> None:
+        super().__init__()
+        self.inputs, self.unit_actions, self._shape = inputs, unit_actions, action.shape
+        for name in ("middle", "radius", "inner_low", "inner_high"):
+            self.register_buffer(name, torch.tensor(getattr(bounds_of(action), name).astype(action.dtype)))
+
+    def forward(self, *raw: Tensor) -> Tensor:
+        unit: Tensor = self.unit_actions(self.inputs(list(raw)))
+        action = self.middle + self.radius * unit.reshape(-1, *self._shape).to(self.middle.dtype)
+        return action.maximum(self.inner_low).minimum(self.inner_high)
