@@ -69,7 +69,7 @@ def test_the_demo_overwrites_nothing_that_it_did_not_make(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env", "cause"), [("Pendulum-v1", "only Discrete actions"), ("CartPol-v1", "Did you mean: `CartPole`")]
+    ("env", "cause"), [("Blackjack-v1", "is not supported"), ("CartPol-v1", "Did you mean: `CartPole`")]
 )
 def test_an_environment_that_cannot_be_run_is_refused_before_anything_starts(tmp_path, env, cause):
     result = headrace("demo", "--env", env, "--dir", tmp_path / "demo", check=False)

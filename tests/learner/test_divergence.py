@@ -40,7 +40,7 @@ def test_non_finite_weights_go_back_to_the_checkpoint_and_are_never_published(lo
     assert any("diverged 3 times" in text for text in halted.alerts)
 
     marker.unlink()
-    loop.configure(algorithm={"learning_rate": 1e-3})
+    loop.configure(algorithm={"learning_rate": 5e-4})
     loop.until(lambda status: status.branch > halted.branch, "the restart")
     loop.send(1000, seed=2)
     loop.until(lambda status: status.updates >= 500 and status.live_version > halted.latest_version, "new versions")
