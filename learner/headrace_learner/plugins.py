@@ -36,7 +36,12 @@ def look_in(folder: Path) -> None:
 def load(key: str, name: str) -> Plugin:
     with blamed(key, name):
         invalidate_caches()
-        digest, target = _digest(name.partition(":")[0]), pkgutil.resolve_name(name)
+        digest = _digest(module := name.partition(":")[0])
+        try:
+            target = pkgutil.resolve_name(name)
+        except AttributeError as error:
+            edited = digest != _digest.__wrapped__(module)
+            raise AttributeError(f"{error}{'; its file has changed, so restart the learner' * edited}") from None
         if not callable(target):
             raise TypeError(f"expected a class or a function, got {type(target).__name__}")
         return Plugin(target, digest)

@@ -26,6 +26,13 @@ class SpaceSettings(Section):
     high: Any = None
     spaces: "dict[str, SpaceSettings] | None" = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _starts_at_zero(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "start" in given:
+            raise ValueError("start is not supported: a discrete value counts from 0")
+        return given
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         given = {key for key, value in self if value is not None and key != "type"}

@@ -144,6 +144,31 @@ def test_a_faulty_network_or_algorithm_is_refused_before_anything_is_published(l
     assert not loop.records(loop.topics.policies, PolicyVersion)
 
 
+def test_a_kept_tensor_reaches_each_version(loop):
+    agent = prepare(loop, CHOICE, 30, name="tests.support.plugins:Tabular", n_step=1, gamma=0)
+    agent.episode(SEEN).record_many([0, 1, 2] * 10, [SEEN] * 30, [0, 0, 1] * 10)
+    learn_from(loop, agent)
+    assert actions_of(loop.exported(), [SEEN]) == [2]
+
+
+def test_an_algorithm_that_returns_one_loss_is_told_what_to_return():
+    trainer = make_trainer(None, algorithm={"name": "tests.support.plugins:OneLoss"})
+    trainer.admit(make_steps(2))
+    with pytest.raises(PluginError, match=r"OneLoss: .*an error for each step, in shape \[3, 128\]"):
+        trainer.train(3)
+
+
+def test_pretraining_on_steps_that_all_failed_gives_no_version_and_is_done_again(loop, write_module):
+    failing = write_module("terms = lambda steps: {'a': steps.reward / 0}")
+    loop.configure(rewards={"function": failing}, training={"pretrain_updates": 50})
+    agent = prepare(loop, CHOICE, 3, closeness=0.1)
+    agent.episode(SEEN).record_many([0, 1, 2], [SEEN] * 3, [0, 0, 1])
+    assert learn_from(loop, agent)["live_version"] == 0
+    write_module(TERMS)
+    status = loop.learn()
+    assert (status["live_version"], status["updates"]) == (1, 100)
+
+
 def test_a_checkpoint_of_another_network_is_refused(write_module):
     source = "import torch\nterms = lambda spaces: torch.nn.LazyLinear({})"
     saved = make_trainer(None, algorithm={"network": write_module(source.format(8))}).snapshot()

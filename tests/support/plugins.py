@@ -48,6 +48,31 @@ class Regression:
         return error.detach()
 
 
+class Table(nn.Module):
+    """Has no parameters, and holds its state as a plain attribute."""
+
+    def __init__(self, kit):
+        super().__init__()
+        self.totals = kit.keep("totals", torch.zeros(kit.spaces.action.n))
+
+    def forward(self, observation, mask):
+        return self.totals + 0 * observation[:, :1]
+
+
+class Tabular:
+    def __init__(self, kit):
+        self.policy = Table(kit)
+
+    def learn(self, batches):
+        self.policy.totals.index_add_(0, batches.action.flatten(), batches.reward.flatten())
+        return batches.reward
+
+
+class OneLoss(Regression):
+    def learn(self, batches):
+        return super().learn(batches).mean()
+
+
 class Forgetful(Regression):
     def __init__(self, kit):
         super().__init__(kit)

@@ -27,8 +27,12 @@ def actions_of(onnx, observations, **more):
     return open_session(onnx).run(["action"], {"observation": np.float32(observations), **more})[0]
 
 
+def in_reward_units(assembly, values):
+    return values.double() / assembly.state["scales.value_gain"] + assembly.state["scales.value_centre"]
+
+
 @torch.no_grad()
 def q_values(assembly, observations):
     """Of a discrete algorithm, in the units of the rewards."""
     features = assembly.inputs([torch.tensor(observations, dtype=torch.float32)])
-    return assembly.in_reward_units(assembly.algorithm.policy.q(features)).numpy()
+    return in_reward_units(assembly, assembly.algorithm.policy.q(features)).numpy()

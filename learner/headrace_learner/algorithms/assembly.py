@@ -1,6 +1,7 @@
 """An algorithm with the normalisation around it: every tensor that a checkpoint holds and a version is made from."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ _LEAST_SHARE = 0.1
 
 class Assembly:
     def __init__(self, spaces: Spaces, recipe: Recipe, device: torch.device = _CPU, kernel: str = EAGER) -> None:
-        self.spaces, self.settings = spaces, recipe.for_spaces(spaces).algorithm
+        self.spaces, self.settings, self.device = spaces, recipe.for_spaces(spaces).algorithm, device
         kit = Kit(spaces, self.settings, device, kernel)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
@@ -55,7 +56,7 @@ class Assembly:
         """Move the normalisation towards that of a uniform sample."""
         self.inputs.refit([part[0] for part in sample.observation], _next_share(self._fits))
         if (usable := sample.weight > 0).any():
-            fit = scales.fit_values(sample.reward[usable].double(), sample.discount[usable].double())
+            fit = scales.fit_values(sample.reward[usable], sample.discount[usable])
             scales.approach(self._centre, self._gain, fit, _next_share(self._value_fits))
 
     def forget_rewards(self) -> None:
@@ -68,12 +69,14 @@ class Assembly:
             self.inputs([part.flatten(0, 1) for part in parts]).unflatten(0, raw.reward.shape)
             for parts in (raw.observation, raw.next_observation)
         )
-        reward = ((raw.reward - (1 - raw.discount.double()) * self._centre) * self._value_gain()).float()
-        batches = BatchesOf(observation, raw.action, reward, raw.discount, following, *raw[5:])
-        return self.algorithm.learn(batches).detach().view_as(reward) * (raw.weight > 0)
-
-    def in_reward_units(self, values: Tensor) -> Tensor:
-        return (values / self._value_gain() + self._centre).float()
+        reward = ((raw.reward - (1 - raw.discount) * self._centre) * self._value_gain()).float()
+        batches = BatchesOf(observation, raw.action, reward, raw.discount.float(), following, *raw[5:])
+        name = str(self.settings.name)
+        with nullcontext() if name in _BUILT_IN else plugins.blamed("algorithm.name", name):
+            errors = self.algorithm.learn(batches)
+            if getattr(errors, "shape", None) != reward.shape:
+                raise TypeError(f"expected learn to return an error for each step, in shape {list(reward.shape)}")
+        return errors.detach() * (raw.weight > 0)
 
     def _value_gain(self) -> Tensor:
         """Until rewards have varied, their size stands in for their spread."""
@@ -82,7 +85,8 @@ class Assembly:
     def save(self) -> dict[str, np.ndarray]:
         return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self.state.items()}
 
-    def load(self, saved: dict[str, np.ndarray]) -> None:
+    def load(self, saved: dict[str, np.ndarray]) -> bool:
+        """Returns whether all was there. A checkpoint lacks the model of the logs if `closeness` was 0."""
         for name, tensor in self.state.items():
             if name not in saved and name.startswith(f"{BEHAVIOUR}."):
                 continue
@@ -93,6 +97,7 @@ class Assembly:
                     f"it has {held}. Change the plug-in's code back, or start a new loop under another name."
                 )
             tensor.copy_(torch.tensor(saved[name]))
+        return self.state.keys() <= saved.keys()
 
 
 def _next_share(fits: Tensor) -> float:
@@ -108,7 +113,17 @@ def _build(kit: Kit) -> Algorithm:
         if not (isinstance(algorithm.policy, nn.Module) and callable(algorithm.learn)):
             raise TypeError("expected a torch module in `policy`, and a method `learn`")
         kept = {tensor.untyped_storage().data_ptr() for tensor in kit.state.values()}
+        _declare_buffers(algorithm.policy, kept)
         for key, tensor in algorithm.policy.eval().state_dict().items():
             if tensor.untyped_storage().data_ptr() not in kept:
                 raise TypeError(f"policy.{key} would miss checkpoints: give its module to kit.optimiser")
     return algorithm
+
+
+def _declare_buffers(policy: nn.Module, kept: set[int]) -> None:
+    """Only what is in a policy's state dict is refilled for each version. Any other tensor would stay as it began."""
+    for module in policy.modules():
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in kept:
+                delattr(module, name)
+                module.register_buffer(name, value)

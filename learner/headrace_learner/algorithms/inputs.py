@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from headrace_learner.algorithms.scales import approach, fit_observations
 from headrace_schemas.spaces import Space, Spaces
 
-_CLIP = 10.0
+_MOST_SCALES = 1e9
+_MOST_PIXEL_SCALES = 10.0
 _IMAGE_SAMPLE = 16_384
 
 
@@ -38,7 +39,11 @@ class _Standardised(nn.Module):
 
     def forward(self, raw: Tensor) -> Tensor:
         values = self._flat(raw).to(self.centre.dtype)
-        return (values - self.centre).mul_(self.gain).clamp_(-_CLIP, _CLIP).float()
+        values = (values - self.centre).mul_(self.gain)
+        if self._space.image_shape:
+            return values.clamp_(-_MOST_PIXEL_SCALES, _MOST_PIXEL_SCALES)
+        # Nearly linear for usual values and logarithmic far out, so a burst keeps its size and a glitch does no harm.
+        return values.clamp_(-_MOST_SCALES, _MOST_SCALES).float().asinh_()
 
     def refit(self, raw: Tensor, share: float) -> None:
         sample = self._flat(raw)

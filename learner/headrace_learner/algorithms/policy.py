@@ -21,19 +21,27 @@ class DiscretePolicy(nn.Module):
         return torch.where(mask, self.scores(self.inputs(raw), mask), -math.inf).argmax(1)
 
 
-class BoxPolicy(nn.Module):
+class _Bounds(nn.Module):
     middle: Tensor
     radius: Tensor
     inner_low: Tensor
     inner_high: Tensor
 
-    def __init__(self, inputs: Inputs, unit_actions: nn.Module, action: Space) -> None:
+    def __init__(self, action: Space) -> None:
         super().__init__()
-        self.inputs, self.unit_actions, self._shape = inputs, unit_actions, action.shape
         for name in ("middle", "radius", "inner_low", "inner_high"):
             self.register_buffer(name, torch.tensor(getattr(bounds_of(action), name).astype(action.dtype)))
 
-    def forward(self, *raw: Tensor) -> Tensor:
-        unit: Tensor = self.unit_actions(self.inputs(list(raw)))
-        action = self.middle + self.radius * unit.reshape(-1, *self._shape).to(self.middle.dtype)
+    def forward(self, unit: Tensor) -> Tensor:
+        action = self.middle + self.radius * unit.reshape(-1, *self.middle.shape).to(self.middle.dtype)
         return action.maximum(self.inner_low).minimum(self.inner_high)
+
+
+class BoxPolicy(nn.Module):
+    def __init__(self, inputs: Inputs, unit_actions: nn.Module, action: Space) -> None:
+        super().__init__()
+        self.inputs, self.unit_actions, self.bounds = inputs, unit_actions, _Bounds(action)
+
+    def forward(self, *raw: Tensor) -> Tensor:
+        action: Tensor = self.bounds(self.unit_actions(self.inputs(list(raw))))
+        return action

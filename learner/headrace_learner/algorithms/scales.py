@@ -10,6 +10,7 @@ _FAR_SCALES = 10.0
 _LEAST_SCALE = 1e-20
 # A rare large reward is usually the point of the task, so far fewer count as outliers than among observations.
 _REWARD_REACH = 1000.0
+_ROUNDING = 1e-13
 
 
 class Fit(NamedTuple):
@@ -42,11 +43,13 @@ def fit_values(reward: Tensor, discount: Tensor) -> Fit:
 
     Subtracting a constant from every value changes no policy, if an episode's end is then worth its negative.
     """
-    reward, ending = tamed(reward, _REWARD_REACH)[0], 1 - discount
-    centre = torch.where(ending.sum() > 0, reward.sum() / ending.sum(), 0)
-    scale = (reward - ending * centre).square().mean().sqrt()
-    # A reward that never varies leaves only float32's rounding.
-    return Fit(centre, torch.where(scale > 1e-6 * torch.maximum(centre.abs(), reward.abs().mean()), scale, 0))
+    ending = 1 - discount
+    # Outliers are sought among errors, since a sum of fewer rewards is no outlier.
+    guess = torch.where(ending > 0, reward / ending, torch.nan).nanmedian().nan_to_num()
+    errors = reward - ending * guess
+    errors = tamed(errors * (errors.abs() > _ROUNDING * guess.abs()), _REWARD_REACH)[0]
+    shift = torch.where(ending.sum() > 0, errors.sum() / ending.sum(), 0)
+    return Fit(guess + shift, (errors - ending * shift).square().mean().sqrt())
 
 
 def approach(centre: Tensor, gain: Tensor, fit: Fit, share: float) -> None:

@@ -63,7 +63,7 @@ class OnnxExporter:
                 [actions] = session.run(["action"], inputs)
         except Exception as error:  # The errors of onnxruntime share no narrower base.
             raise HeadraceError(f"agents could not run the policy's ONNX export: {error}") from error
-        device = next(policy.parameters()).device
+        device = self._assembly.device
         with torch.no_grad():
             expected = policy(*(torch.from_numpy(values).to(device) for values in inputs.values())).cpu().numpy()
         if spaces.discrete:

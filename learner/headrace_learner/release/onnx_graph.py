@@ -93,6 +93,10 @@ def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
 
 def _name_ends(graph: Any, inputs: list[str]) -> None:
     """A Dict's key may be a name that the exporter gave to a value of its own, such as `view` or `linear`."""
+    if taken := graph.initializers.keys() & inputs:
+        raise HeadraceError(
+            f"observation[{min(taken)!r}]: the exported model needs this name for itself; rename the key"
+        )
     for node in graph.all_nodes():
         for value in node.outputs:
             while value.name in (*inputs, "action"):

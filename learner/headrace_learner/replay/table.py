@@ -40,11 +40,13 @@ class StepTable:
         self._masked = False
         self._explored = empty(dtype=torch.bool)
         self._action = empty(dtype=torch.int32) if spaces.discrete else empty(spaces.action.size)
-        self._reward, self._terminated, self._successor = empty(), empty(dtype=torch.bool), empty(dtype=torch.int32)
+        # Returns stay in float64 until they are centred, or a small difference on a large offset would be lost.
+        self._reward = empty(dtype=torch.float64)
+        self._terminated, self._successor = empty(dtype=torch.bool), empty(dtype=torch.int32)
 
     @staticmethod
     def slot_bytes(spaces: Spaces) -> int:
-        return 2 * (observation_dtype(spaces).itemsize + mask_bytes(spaces)) + 4 * spaces.action.size + 4 + 1 + 1 + 4
+        return 2 * (observation_dtype(spaces).itemsize + mask_bytes(spaces)) + 4 * spaces.action.size + 8 + 1 + 1 + 4
 
     def tensor(self, values: np.ndarray, dtype: DTypeLike) -> Tensor:
         return torch.from_numpy(np.array(values, dtype)).to(self._device)
@@ -62,7 +64,7 @@ class StepTable:
         else:
             self._action[span] = torch.from_numpy(to_unit(column(steps, "applied"), spaces.action))
         rewards = self._shaper.rewards(steps, newest) if self._shaper else steps["reward"]
-        self._reward[span] = self.tensor(rewards, np.float32)
+        self._reward[span] = self.tensor(rewards, np.float64)
         self._explored[span] = self.tensor(steps["probability"] < (_EXPLORED_BELOW if spaces.discrete else 0), np.bool_)
         self._terminated[span] = self.tensor(steps["terminated"], np.bool_)
         torch.arange(span.start, span.stop, out=self._successor[span])

@@ -18,6 +18,8 @@ class Progress(Struct, frozen=True):
     """Whether any admitted step had a mask."""
     reward_function: str | None = None
     """Name and hash of the one that shaped rewards."""
+    pretrain_from: int = 0
+    """The update count at which pretraining began."""
 
 
 class Snapshot(NamedTuple):

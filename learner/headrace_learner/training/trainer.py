@@ -47,7 +47,7 @@ class Trainer:
         self.shaper = Shaper(spaces, recipe.rewards) if recipe.rewards.function else None
         self.working_set = WorkingSet(spaces, self.recipe.replay, device, source, self.shaper)
         self._step_values = sum(space.size for space in spaces.observation) + spaces.action.n
-        self.episodes = self.updates = 0
+        self.episodes = self.updates = self._pretrain_from = 0
         self._credit, self._masked = 0.0, False
 
     @property
@@ -57,12 +57,20 @@ class Trainer:
     @property
     def progress(self) -> Progress:
         counts = self.working_set.first, self.steps, self.episodes, self.updates
-        return Progress(*counts, self._credit, self._masked, self.shaper.identity if self.shaper else None)
+        return Progress(
+            *counts, self._credit, self._masked, self.shaper.identity if self.shaper else None, self._pretrain_from
+        )
 
     @property
     def pretraining(self) -> int:
-        """The updates left before the first version."""
-        return max(0, self.recipe.training.pretrain_updates - self.updates)
+        """The updates left before weights may become a version."""
+        wanted = self.recipe.training.pretrain_updates
+        return max(0, self._pretrain_from + wanted - self.updates)
+
+    @property
+    def releasable(self) -> bool:
+        """Pretraining counts only if it had steps that it could use."""
+        return not self.recipe.training.pretrain_updates or (not self.pretraining and self.assembly.fitted)
 
     def owed(self, steps: int) -> int:
         """The updates that may run once `steps` have been admitted."""
@@ -130,10 +138,10 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Stored rewards are raw, so each step gets the reward that this trainer's function gives it."""
-        self.assembly.load(snapshot.algorithm)
+        whole = self.assembly.load(snapshot.algorithm) and self.assembly.fitted
         progress, replay = snapshot.progress, snapshot.replay
         self.episodes, self.updates, self._credit = progress.episodes, progress.updates, progress.credit
-        self._masked = progress.masked
+        self._masked, self._pretrain_from = progress.masked, progress.pretrain_from if whole else progress.updates
         if progress.reward_function != self.progress.reward_function:
             # What was learned of the old rewards has to be unlearned, so the steps held count as new again.
             replay = {name: value for name, value in replay.items() if "priorit" not in name}

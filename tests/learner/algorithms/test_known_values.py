@@ -6,7 +6,7 @@ import torch
 
 from headrace_agents import HeadraceError
 from headrace_learner.algorithms.sac import squashed_sample
-from tests.support.tiny import CHOICE, LEVER, actions_of, learn_from, prepare, q_values
+from tests.support.tiny import CHOICE, LEVER, actions_of, in_reward_units, learn_from, prepare, q_values
 from tests.support.waiting import wait_until
 
 FIRST, SECOND = STATES = [[1, 0], [0, 1]]
@@ -37,7 +37,7 @@ def test_sac_learns_two_levers_in_a_row(loop, ending, values):
 
     assembly = loop.assembly()
     sac, features = assembly.algorithm, assembly.inputs([torch.tensor([FIRST, FIRST, SECOND, SECOND]).float()])
-    critics = assembly.in_reward_units(sac.critic(features, torch.tensor([[-0.5], [0.5], [0.5], [-0.5]])))
+    critics = in_reward_units(assembly, sac.critic(features, torch.tensor([[-0.5], [0.5], [0.5], [-0.5]])))
     assert critics.ravel().tolist() == pytest.approx(values * 2, abs=0.12)
     assert actions_of(loop.exported(), STATES).ravel() == pytest.approx([15, 25], abs=0.7)
     # The temperature has moved to where the entropy is −1.
@@ -129,7 +129,14 @@ def test_nothing_acts_until_the_first_version_has_learned_from_the_logs(loop):
     episode.act()
     assert episode.version == 1
 
-    # The option can be taken off in the same loop, and put back.
-    for closeness in (0.0, 0.5):
-        loop.configure(algorithm={"closeness": closeness})
-        assert loop.learn()["updates"] == 300
+
+def test_closeness_that_is_switched_on_later_is_pretrained_before_it_acts(loop):
+    agent = prepare(loop, CHOICE, 30, ratio=10, name="bandit")
+    agent.episode(FIRST).record_many([0, 1, 2] * 10, [FIRST] * 30, [0, 0, 1] * 10)
+    before = learn_from(loop, agent)
+    loop.configure(algorithm={"closeness": 0.5}, training={"pretrain_updates": 200}, rollout={"interval_seconds": 0})
+    after = loop.learn()
+    assert (after["updates"], after["live_version"]) == (500, before["live_version"] + 1)
+    assert actions_of(loop.exported(), [FIRST]) == [2]
+    loop.configure(algorithm={"closeness": 0})
+    assert loop.learn()["updates"] == 500

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from headrace_learner.algorithms.inputs import Inputs
 from headrace_learner.algorithms.scales import Fit, approach, fit_observations, fit_values
+from headrace_schemas.spaces import Spaces
 from tests.support.made_steps import make_steps, make_trainer
 from tests.support.tiny import q_values
 
@@ -31,8 +33,8 @@ def test_observations_are_fitted_whatever_their_outliers(values, centre, scale):
 
 
 def test_values_are_centred_on_the_mean_return():
-    fit = fit_values(1e6 + 30 * NORMAL, torch.full_like(NORMAL, 0.9))
-    assert (fit.centre.item(), fit.scale.item()) == (pytest.approx(1e7), pytest.approx(30, rel=0.05))
+    fit = fit_values(1e6 + NORMAL, torch.full_like(NORMAL, 0.9))
+    assert (fit.centre.item(), fit.scale.item()) == (pytest.approx(1e7), pytest.approx(1, rel=0.05))
     assert fit_values(1 + NORMAL, torch.ones_like(NORMAL)).centre == 0
     assert fit_values(0 * NORMAL - 1, torch.full_like(NORMAL, 0.99)).scale == 0
 
@@ -42,6 +44,21 @@ def test_a_fit_is_approached_slowly_unless_the_old_one_is_useless():
     centre, gain = torch.tensor([0.0, 5, 5, 0]), torch.tensor([1.0, 0, 2, 1])
     approach(centre, gain, Fit(torch.tensor([2.0, 6, 5, 1e6]).double(), torch.tensor([4.0, 0.25, 0, 1]).double()), 0.5)
     assert (centre.tolist(), gain.tolist()) == ([1, 6, 5, 1e6], pytest.approx([0.5, 4, 2, 1]))
+
+
+def test_shorter_sums_at_the_ends_of_episodes_are_not_outliers():
+    lengths = torch.where(torch.arange(2000) % 50 == 0, 1, 5)
+    discount = 0.99 ** lengths.double()
+    constant = 20_000 * (1 - discount) / 0.01
+    assert fit_values(constant + 0.1 * NORMAL, discount).scale.item() == pytest.approx(0.1, rel=0.05)
+    assert fit_values(constant, discount).scale == 0
+
+
+def test_a_sensor_that_is_mostly_idle_keeps_its_active_range():
+    inputs = Inputs(Spaces.of((1,), 2))
+    inputs.refit([torch.where(torch.arange(2000) % 20 == 0, 1000, 0.01 * NORMAL).unsqueeze(1)], 1)
+    idle, low, high, glitch = inputs([torch.tensor([[0], [500], [1500], [1e15]])]).flatten().tolist()
+    assert abs(idle) < 1 < high - low < low < high < glitch < 25
 
 
 @pytest.mark.parametrize(("unit", "offset", "reward_unit"), [([2000, 0.001], [9000, 0.002], 1e6), (1e-9, 0, 0.01)])
