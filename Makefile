@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint chaos soak bench bench-learning bench-scale lock
+.PHONY: demo test lint chaos joiners soak bench bench-learning bench-services bench-scale lock
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
@@ -16,7 +16,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos soak: .venv/installed
+chaos joiners soak: .venv/installed
 	$(BIN)/python -m tests.long.$@ $(ARGS)
 
 bench-scale: .venv/installed
@@ -26,9 +26,9 @@ bench: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-learning: .venv/installed
+bench-learning bench-services: .venv/installed
 	$(INSTALL) --quiet --group bench
-	$(BIN)/python -m benchmarks.learning $(ARGS)
+	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --group bench --universal \

@@ -22,7 +22,7 @@ _TASKS = {
     "pendulum": ("Pendulum-v1", -200, 5, 20_000),
     "lander": ("LunarLander-v3", 200, 3, 200_000),
     "lander_continuous": ("LunarLanderContinuous-v3", 200, 1, 500_000),
-    "catch": ("tests.support.tasks:Catch-v0", 0.9, 3, 50_000),
+    "catch": ("tests.support.tasks:Catch-v0", 1, 3, 50_000),
     "raw_cartpole": ("tests.support.tasks:RawCartPole-v0", 475e6, 3, 50_000),
     "raw_pendulum": ("tests.support.tasks:RawPendulum-v0", -0.2, 3, 20_000),
 }

@@ -11,22 +11,38 @@ from headrace_infra.broker.server import LocalBroker
 from headrace_infra.processes import Child
 
 
+class Machine:
+    """Has Kafka at `servers`, and the learner for the settings file beside a script."""
+
+    def __init__(self, script, stack):
+        self.config, self._stack = Path(script).with_suffix(".toml"), stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.servers = stack.enter_context(LocalBroker(self.folder / "kafka")).bootstrap_servers
+        self.start("learn")
+
+    def start(self, command, *options):
+        folders = dict.fromkeys(["HEADRACE_DATA_DIR", "HEADRACE_STATE_DIR"], str(self.folder))
+        variables = os.environ | folders | {"HEADRACE_KAFKA__BOOTSTRAP_SERVERS": self.servers}
+        arguments = [sys.executable, "-m", "headrace_cli", command, self.config, *options]
+        self._stack.callback(Child(arguments, self.folder / "log", variables).stop)
+
+    def agent(self, **options):
+        return Agent(self.config.stem, self.servers, state_dir=self.folder, timeout_seconds=120, **options)
+
+
+@contextmanager
+def local_machine(script):
+    """Nothing is left behind."""
+    with ExitStack() as stack:
+        machine = Machine(script, stack)
+        try:
+            yield machine
+        except Exception:
+            print(f"The log ends with:\n{(machine.folder / 'log').read_text()[-3000:]}", file=sys.stderr)
+            raise
+
+
 @contextmanager
 def local_loop(script):
-    """Gives an agent and a pacer for the settings file beside `script`. Nothing is left behind."""
-    config = Path(script).with_suffix(".toml")
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        servers = stack.enter_context(LocalBroker(folder / "kafka")).bootstrap_servers
-        overrides = {"HEADRACE_KAFKA__BOOTSTRAP_SERVERS": servers, "HEADRACE_DATA_DIR": str(folder)}
-        learner = Child([sys.executable, "-m", "headrace_cli", "learn", config], folder / "log", os.environ | overrides)
-        stack.callback(learner.stop)
-        try:
-            with (
-                Agent(config.stem, servers, state_dir=folder, timeout_seconds=120, seed=0) as agent,
-                Pacer(agent) as pacer,
-            ):
-                yield agent, pacer
-        except Exception:
-            print(f"The learner's log ends with:\n{learner.last_lines()}", file=sys.stderr)
-            raise
+    with local_machine(script) as machine, machine.agent(seed=0) as agent, Pacer(agent) as pacer:
+        yield agent, pacer

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("name", "better"), [("cooling", min), ("admission", max), ("recommendation", max)])
+@pytest.mark.parametrize(
+    ("name", "better"), [("cooling", min), ("admission", max), ("recommendation", max), ("onboarding", max)]
+)
 def test_each_example_beats_its_rule(name, better, tmp_path):
     script = Path(__file__).parents[1] / "examples" / f"{name}.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=280, cwd=tmp_path)

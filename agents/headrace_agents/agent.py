@@ -1,21 +1,26 @@
 """The SDK's entry point."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
-from headrace_agents import checks
+from numpy.typing import ArrayLike
+
+from headrace_agents import checks, decisions
 from headrace_agents.choosing import Action
 from headrace_agents.connection import CLOSE_SECONDS, Connection, Options, Parts
+from headrace_agents.decisions import Decision, Name, Question
 from headrace_agents.episode import Episode, act_together
 from headrace_agents.packing import Observation, Packer
 from headrace_agents.sender import Delivery
-from headrace_infra import folders
+from headrace_agents.serving import Serving
+from headrace_infra import folders, telemetry
 from headrace_infra.kafka import Cluster
+from headrace_schemas.decisions import Event
+from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
-
-_MAX_AGENT_ID_CHARACTERS = 200
 
 
 class Agent:
@@ -29,7 +34,8 @@ class Agent:
         state_dir: Holds the spool and the cached policy. By default `HEADRACE_STATE_DIR`, or else
             the user's state folder.
         spool_bytes: The most that this process keeps on disk while Kafka is away.
-        seed: Seeds exploration.
+        seed: Seeds exploration in episodes.
+        policy: With False, the agent starts at once and loads nothing. It can only report on decisions.
     """
 
     def __init__(
@@ -42,13 +48,14 @@ class Agent:
         state_dir: str | os.PathLike[str] | None = None,
         spool_bytes: int = 2**30,
         seed: int | None = None,
+        policy: bool = True,
     ) -> None:
         if not isinstance(bootstrap_servers, str) or not bootstrap_servers:
             raise checks.refuse("bootstrap_servers", "text such as 'host1:9092,host2:9092'", bootstrap_servers)
         if agent_id is not None and not (
-            isinstance(agent_id, str) and agent_id.isprintable() and len(agent_id) <= _MAX_AGENT_ID_CHARACTERS
+            isinstance(agent_id, str) and agent_id.isprintable() and len(agent_id) <= checks.MAX_NAME_CHARACTERS
         ):
-            raise checks.refuse("agent_id", f"up to {_MAX_AGENT_ID_CHARACTERS} printable characters", agent_id)
+            raise checks.refuse("agent_id", f"up to {checks.MAX_NAME_CHARACTERS} printable characters", agent_id)
         if not isinstance(spool_bytes, int | float) or not spool_bytes >= 0:
             raise checks.refuse("spool_bytes", "a number that is 0 or more", spool_bytes)
         if not isinstance(state_dir, str | os.PathLike | None):
@@ -58,20 +65,34 @@ class Agent:
         except ValueError as error:
             raise checks.InputError(str(error)) from None
         folder = Path(state_dir or folders.state_dir()).absolute()
-        options = Options(Cluster(bootstrap_servers), topics, agent_id, folder, spool_bytes, checks.seed(seed))
+        options = Options(
+            Cluster(bootstrap_servers),
+            topics,
+            agent_id,
+            folder,
+            spool_bytes,
+            checks.seed(seed),
+            checks.flag("policy", policy),
+        )
         self._connection = Connection(options, checks.seconds(timeout_seconds))
-        self.spaces = self._parts.follower.serving.policy.spaces
-        self._packer = Packer(self.spaces)
+
+    @property
+    def serving(self) -> Serving:
+        return self._parts.serving
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.serving.policy.spaces
 
     @property
     def version(self) -> int:
         """The policy version that the next `act` uses."""
-        return self._parts.follower.serving.policy.version
+        return self.serving.policy.version
 
     @property
     def exploration(self) -> float:
         """The chance that the next `act` is random; for a Box, the bound of its noise as a share of the range."""
-        return self._parts.follower.serving.exploration
+        return self.serving.exploration
 
     @property
     def delivery(self) -> Delivery:
@@ -92,6 +113,53 @@ class Agent:
         if not isinstance(episodes, Iterable):
             raise checks.refuse("episodes", "a list of episodes", episodes)
         return act_together(self._connection, list(episodes), masks)
+
+    def decide(
+        self,
+        observation: Observation,
+        *,
+        id: Name | None = None,
+        episode_id: Name | None = None,
+        mask: ArrayLike | None = None,
+    ) -> Decision:
+        """Choose an action whose reward comes later, perhaps from another process. Never touches the network.
+
+        A retry with the same `id` counts once, and gets the same action from the same version. Decisions that
+        share an `episode_id` are the steps of one episode. Without one, each is an episode of its own.
+        """
+        return self.answer([self.question(observation, id=id, episode_id=episode_id, mask=mask)])[0]
+
+    def question(
+        self,
+        observation: Observation,
+        *,
+        id: Name | None = None,
+        episode_id: Name | None = None,
+        mask: ArrayLike | None = None,
+    ) -> Question:
+        """Check what `decide` takes, to be answered together with others."""
+        return decisions.question(self._packer, observation, id, episode_id, mask)
+
+    def answer(self, questions: Sequence[Question]) -> list[Decision]:
+        """`decide` for many questions, in one inference."""
+        parts = self._connection.parts or self._connection.revive()
+        return decisions.answer(parts, self._connection.options.topics.name, self._packer, questions)
+
+    def reward(
+        self, decision_id: Name, reward: SupportsFloat, *, reward_id: Name | None = None, sender: str | None = None
+    ) -> None:
+        """Report a decision's reward. A retry with the same `reward_id` counts once; without one, each call counts."""
+        self.report([decisions.reward(decision_id, reward, reward_id, sender)])
+
+    def applied(self, decision_id: Name, action: ArrayLike) -> None:
+        """Report the action really taken, if something overrode a decision."""
+        self.report([decisions.override(self._optional_packer, decision_id, action)])
+
+    def end(self, episode_id: Name, observation: Observation | None = None, *, truncated: bool = False) -> None:
+        """End an episode of decisions: for good, or with `truncated` as cut short at `observation`."""
+        self.report(
+            [decisions.ending(None if observation is None else self._packer, episode_id, observation, truncated)]
+        )
 
     def flush(self, timeout_seconds: float = 30.0) -> None:
         """Return once Kafka has acknowledged every step so far, or raise `DeliveryError`."""
@@ -124,6 +192,21 @@ class Agent:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def report(self, events: list[Event]) -> None:
+        """For Headrace's own HTTP service, which checks a whole batch before it reports any of it."""
+        parts = self._connection.parts or self._connection.revive()
+        if parts.follower:
+            decisions.require_window(parts.serving)
+        parts.sender.add_events(events, [telemetry.current_context()])
+
+    @cached_property
+    def _packer(self) -> Packer:
+        return Packer(self.spaces)
+
+    @property
+    def _optional_packer(self) -> Packer | None:
+        return self._packer if self._connection.options.policy else None
 
     @property
     def _parts(self) -> Parts:

@@ -6,6 +6,7 @@ import reprlib
 import threading
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.steps import FINITE, MAX_MAGNITUDE
 
+MAX_NAME_CHARACTERS = 200
 # Anything less is 0 in float32.
 _LEAST_PROBABILITY = 1e-45
 _MOST_DENSITY = 1e38
@@ -28,15 +30,17 @@ def refuse(field: str, expected: str, value: object) -> InputError:
     return InputError(f"{field}: expected {expected}, got {reprlib.repr(value)}")
 
 
-def array(field: str, value: object, shape: tuple[int, ...], kinds: str = "fiub") -> NDArray[Any]:
-    """`kinds` are numpy's letters for the types allowed."""
+def array(field: str, value: object, shape: tuple[int, ...] | None, kinds: str = "fiub") -> NDArray[Any]:
+    """`kinds` are numpy's letters for the types allowed. With no `shape`, any will do."""
     try:
         values = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
         values = None
     if values is None or values.dtype.kind not in kinds:
-        raise refuse(field, f"{'numbers' if 'f' in kinds else 'integers'} of shape {shape}", value)
-    if values.shape == shape:
+        raise refuse(
+            field, ("numbers" if "f" in kinds else "integers") + ("" if shape is None else f" of shape {shape}"), value
+        )
+    if values.shape == shape or shape is None:
         return values
     if (*values.shape, 1) == shape:  # A bare number, where a list of one is expected.
         return values.reshape(shape)
@@ -70,6 +74,17 @@ def probability(value: object, discrete: bool) -> float:
     if not _LEAST_PROBABILITY <= (number := _number(value)) <= most:
         raise refuse("probability", f"None, or a number above 0 and at most {most:g}", value)
     return number
+
+
+def name(field: str, value: Any) -> str:
+    """A whole number, such as an order's, stands for its digits."""
+    text = value
+    whole = isinstance(value, int | np.integer) and not isinstance(value, bool) and abs(int(value)) < 10**199
+    if whole or isinstance(value, UUID):
+        text = str(value)
+    if not (isinstance(text, str) and text.isprintable() and 0 < len(text) <= MAX_NAME_CHARACTERS):
+        raise refuse(field, f"1 to {MAX_NAME_CHARACTERS} printable characters, or a whole number", value)
+    return str(text)
 
 
 def length(field: str, value: Any) -> int:

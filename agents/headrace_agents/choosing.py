@@ -1,5 +1,6 @@
 """From observations to actions: one inference, then exploration."""
 
+from collections.abc import Sequence
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,8 +26,8 @@ class Choice(NamedTuple):
     arm: int = BASELINE
 
 
-def choose(serving: Serving, observations: bytes, masks: bytes, random: Random) -> list[Choice]:
-    """Observations and masks lie end to end, as rows hold them."""
+def choose(serving: Serving, observations: bytes, masks: bytes, randoms: Sequence[Random]) -> list[Choice]:
+    """Observations and masks lie end to end, as rows hold them. Each has a source of random numbers."""
     policy, rollout, level = serving
     space, choices = policy.spaces.action, []
     allowed: NDArray[np.bool_] | None = None
@@ -38,10 +39,10 @@ def choose(serving: Serving, observations: bytes, masks: bytes, random: Random) 
             options = range(space.n) if allowed is None else allowed[place].nonzero()[0].tolist()
             if best not in options:
                 raise policy.misbehaved(best, f"an action from 0 to {space.n - 1} that the mask allows")
-            number, chance = epsilon_greedy(best, options, level, random)
+            number, chance = epsilon_greedy(best, options, level, randoms[place])
             choices.append(Choice(number, number.to_bytes(4, "little"), chance, policy.version, rollout, level, LIVE))
         return choices
-    for best in greedy.reshape(len(greedy), -1).tolist():
+    for best, random in zip(greedy.reshape(len(greedy), -1).tolist(), randoms, strict=True):
         if not policy.within_bounds(best):
             raise policy.misbehaved(best, f"an action in {space}")
         values, density = bounded_noise(best, space, level, random)

@@ -33,14 +33,21 @@ class Options(NamedTuple):
     state_dir: Path
     spool_bytes: int
     seed: int | None
+    policy: bool
 
 
 class Parts(NamedTuple):
     """What belongs to one process."""
 
-    follower: Follower
+    follower: Follower | None
     sender: Sender
     exploration: Random
+
+    @property
+    def serving(self) -> Serving:
+        if self.follower is None:
+            raise HeadraceError("this agent was made with policy=False, so it can only report on decisions")
+        return self.follower.serving
 
 
 class Connection:
@@ -72,7 +79,8 @@ class Connection:
         if parts is None:
             return Delivery(0, 0, 0)
         delivery = parts.sender.close(timeout_seconds)
-        parts.follower.close()
+        if parts.follower:
+            parts.follower.close()
         return delivery
 
     def abandon(self) -> None:
@@ -82,10 +90,10 @@ class Connection:
             # librdkafka's destructor would wait for threads that the fork did not copy.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.parts))
             self.parts.sender.spool.release()
-            self._inherited, self.parts = self.parts.follower.serving, None
+            self._inherited, self.parts = self.parts.serving if self.parts.follower else None, None
 
     def _start(self, timeout_seconds: float, seed: int | None) -> Parts:
-        cluster, topics, agent_id, state_dir, spool_bytes, _ = self.options
+        cluster, topics, agent_id, state_dir, spool_bytes, _, policy = self.options
         # One machine may serve loops of the same name in staging and in production.
         folder = state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
         with ExitStack() as undo:
@@ -96,12 +104,14 @@ class Connection:
                     f"cannot keep a spool in {folder}: {error}. Set state_dir or HEADRACE_STATE_DIR."
                 ) from error
             undo.callback(spool.close)
-            follower = Follower(cluster, topics, PolicyCache(folder / "policy"), self._inherited)
-            undo.callback(follower.close)
-            follower.await_policy(timeout_seconds)
-            codec = TransitionCodec(follower.serving.policy.spaces)
+            follower = codec = None
+            if policy:
+                follower = Follower(cluster, topics, PolicyCache(folder / "policy"), self._inherited)
+                undo.callback(follower.close)
+                follower.await_policy(timeout_seconds)
+                codec = TransitionCodec(follower.serving.policy.spaces)
             name = agent_id or f"{os.uname().nodename}-{os.getpid()}"
-            sender = Sender(cluster, topics.transitions, codec, name, spool)
+            sender = Sender(cluster, topics, codec, name, spool)
             undo.pop_all()
         if multiprocessing.parent_process():
             _close_with_worker(os.getpid())

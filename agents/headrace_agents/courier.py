@@ -14,6 +14,7 @@ from headrace_infra.kafka import Cluster
 from headrace_infra.reading import offset_of
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.stored import NewerFormatError
+from headrace_schemas.topics import Topics
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ STALL_SECONDS = 1.0
 MEMORY_BYTES = 32 * 2**20
 _FLYING_BYTES = 8 * 2**20
 _REPORT_SECONDS = 10.0
+_BY_KEY = -1
 
 
 class Fate(Enum):
@@ -33,8 +35,8 @@ class Fate(Enum):
 class Courier:
     """Used by one thread. A message is queued, then in flight, until `settle(name, fate)` is called."""
 
-    def __init__(self, cluster: Cluster, topic: str, spool: Spool, settle: Callable[[str, Fate], None]) -> None:
-        self._cluster, self._topic, self._spool, self._settle = cluster, topic, spool, settle
+    def __init__(self, cluster: Cluster, topics: Topics, spool: Spool, settle: Callable[[str, Fate], None]) -> None:
+        self._cluster, self._topics, self._spool, self._settle = cluster, topics, spool, settle
         self._producer = self._connect()
         self._queue: deque[str] = deque()
         self._flying: dict[str, int] = {}
@@ -49,7 +51,7 @@ class Courier:
         self._warned = False
         self._refusal: str | None = None
         self.offsets: dict[int, int] = {}
-        """For each partition, the offset after the last message acknowledged there."""
+        """For each partition of the transitions topic, the offset after the last message acknowledged there."""
 
     @property
     def busy(self) -> bool:
@@ -115,9 +117,10 @@ class Courier:
             name = self._queue[0]
             if message := self._load(name):
                 self._producer.produce(
-                    self._topic,
+                    self._topics.transitions if message.shard is None else self._topics.decisions,
                     message.value,
                     message.key,
+                    _BY_KEY if message.shard is None else message.shard,
                     headers=dict(message.headers),
                     on_delivery=partial(self._delivered, name),
                 )
@@ -153,14 +156,15 @@ class Courier:
             self._queue.append(name)
             return
         self._moved_at, self._refusal = time.monotonic(), None
-        self.offsets = self.offsets | {message.partition() or 0: offset_of(message) + 1}
+        if message.topic() == self._topics.transitions:
+            self.offsets = self.offsets | {message.partition() or 0: offset_of(message) + 1}
         self._forget(name)
         self._spool.remove(name)
         self._settle(name, Fate.ACKNOWLEDGED)
 
     def _refused(self, error: KafkaError) -> None:
         self._resume_at = time.monotonic() + STALL_SECONDS
-        self._refusal = f"Kafka refuses steps for {self._topic} ({error.str()})"
+        self._refusal = f"Kafka refuses steps for {self._topics.name!r} ({error.str()})"
 
     def _spill(self, age_seconds: float, memory_bytes: int) -> None:
         while self._memory and time.monotonic() >= self._respool_at:

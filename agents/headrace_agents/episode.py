@@ -27,7 +27,7 @@ class Episode:
         self.id = int.from_bytes(os.urandom(8)) >> 1
         self._observation, self._mask = packer.observation(observation), packer.no_mask
         self._choice: Choice | None = None
-        self._version = (connection.parts or connection.revive()).follower.serving.policy.version
+        self._version = (connection.parts or connection.revive()).serving.policy.version
         self.steps = 0
         self.done = False
         if len(connection.open_episodes) >= MAX_OPEN_EPISODES:
@@ -58,7 +58,7 @@ class Episode:
         self._require_ready()
         allowed = self._mask if mask is None else self._packer.mask("mask", mask)
         parts = self._connection.parts or self._connection.revive()
-        return self._take(choose(parts.follower.serving, self._observation, allowed, parts.exploration)[0], allowed)
+        return self._take(choose(parts.serving, self._observation, allowed, [parts.exploration])[0], allowed)
 
     def observe(
         self,
@@ -209,5 +209,5 @@ def act_together(connection: Connection, episodes: list[Episode], masks: Sequenc
     parts = connection.parts or connection.revive()
     observations = b"".join([episode._observation for episode in episodes])
     # An episode that has chosen cannot act again, so none takes its choice until all have one.
-    choices = choose(parts.follower.serving, observations, b"".join(allowed), parts.exploration)
+    choices = choose(parts.serving, observations, b"".join(allowed), [parts.exploration] * len(episodes))
     return list(map(Episode._take, episodes, choices, allowed))

@@ -16,10 +16,10 @@ from headrace_schemas.steps import action_rule, column, observation_dtype
 # onnxruntime reports to its makers by default, and reads this switch only as it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
-
 
 def open_session(onnx: bytes) -> Any:
+    import onnxruntime  # A process that only reports rewards never needs it.
+
     options = onnxruntime.SessionOptions()
     # An agent is a guest in someone's service: no thread pool, and no spinning on its cores.
     options.intra_op_num_threads = 1
@@ -71,12 +71,15 @@ class Policy:
 
     def greedy(self, observations: bytes, allowed: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """The best action for each of some observations, laid end to end as rows hold them."""
+        self.require_trained()
+        return self._infer(observations, allowed)
+
+    def require_trained(self) -> None:
         if not self.version:
             raise HeadraceError(
                 "there is no version to act on yet: the learner is still learning from recorded steps. "
                 "Go on calling record() until agent.version is above 0."
             )
-        return self._infer(observations, allowed)
 
     def within_bounds(self, values: list[float]) -> bool:
         return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))

@@ -1,22 +1,24 @@
-"""Collects steps from any thread, and seals them into messages on a thread of its own."""
+"""Collects steps and events from any thread, and seals them into messages on a thread of its own."""
 
 import logging
 import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+from opentelemetry.trace import SpanContext
 
 from headrace_agents.courier import STALL_SECONDS, Courier, Fate
 from headrace_agents.spool import Sealed, Spool, message_name, steps_in
 from headrace_infra import telemetry
 from headrace_infra.kafka import Cluster
+from headrace_schemas.decisions import Event, encode_events, size_of
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import now_micros
-from headrace_schemas.steps import Steps
+from headrace_schemas.topics import Topics
 from headrace_schemas.transitions import TransitionCodec
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ class DeliveryError(HeadraceError):
 
 
 class Delivery(NamedTuple):
-    """What has become of an agent's steps, including those it found in the spool."""
+    """What has become of an agent's steps, those it found in the spool too. A decision or a reward counts as one."""
 
     acknowledged: int
     waiting: int
@@ -42,16 +44,24 @@ class Delivery(NamedTuple):
 
 
 class Sender:
-    def __init__(self, cluster: Cluster, topic: str, codec: TransitionCodec, agent: str, spool: Spool) -> None:
-        self._topic, self._codec, self._agent = topic, codec, agent
+    """Without a codec it takes only events."""
+
+    def __init__(
+        self, cluster: Cluster, topics: Topics, codec: TransitionCodec | None, agent: str, spool: Spool
+    ) -> None:
+        self._topics, self._codec, self._agent = topics, codec, agent
+        self._row_bytes = codec.dtype.itemsize if codec else 1
         self.spool = spool
-        self.courier = Courier(cluster, topic, spool, self._settle)
+        self.courier = Courier(cluster, topics, spool, self._settle)
         self._producer_id = os.urandom(16)
-        self._sequence = 0
+        self._sequence = self._event_messages = 0
         # Reentrant, since a signal handler that closes the agent may interrupt `add`.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._rows = bytearray()
+        self._events: list[Event] = []
+        self._event_bytes = 0
+        self._links: list[SpanContext] = []
         self._closed = False
         # Steps are numbered in the order they were added, and a flush waits for a prefix of them.
         self._taken = self._numbered = 0
@@ -65,13 +75,26 @@ class Sender:
 
     def add(self, rows: bytes) -> None:
         with self._lock:
-            # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
-            while len(self._rows) > _UNSEALED_BYTES and not self._closed:
-                self._hurry.set()
-                self._changed.wait()
-            if self._closed:
-                raise HeadraceError("the agent is closed")
+            if self._closed or len(self._rows) > _UNSEALED_BYTES:
+                self._await_room()
             self._rows += rows
+
+    def add_events(self, events: list[Event], links: Iterable[SpanContext]) -> None:
+        """The span that sends them links to `links`."""
+        size, valid = sum(map(size_of, events)), [link for link in links if link.is_valid]
+        with self._lock:
+            self._await_room()
+            self._events += events
+            self._event_bytes += size
+            self._links += valid[: telemetry.MAX_LINKS - len(self._links)]
+
+    def _await_room(self) -> None:
+        # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
+        while len(self._rows) + self._event_bytes > _UNSEALED_BYTES and not self._closed:
+            self._hurry.set()
+            self._changed.wait()
+        if self._closed:
+            raise HeadraceError("the agent is closed")
 
     @property
     def delivery(self) -> Delivery:
@@ -110,7 +133,7 @@ class Sender:
         return self.delivery
 
     def _total(self) -> int:
-        return self._taken + len(self._rows) // self._codec.dtype.itemsize
+        return self._taken + len(self._rows) // self._row_bytes + len(self._events)
 
     def _drain(self, timeout_seconds: float) -> bool:
         with self._lock:
@@ -160,31 +183,43 @@ class Sender:
 
     def _seal(self) -> None:
         with self._lock:
-            if not self._rows:
+            if not (self._rows or self._events):
                 return
-            steps, self._rows = np.frombuffer(self._rows, self._codec.dtype), bytearray()
-            self._taken += len(steps)
+            self._taken = self._total()
+            rows, events, links = self._rows, self._events, self._links
+            self._rows, self._events, self._links, self._event_bytes = bytearray(), [], [], 0
             self._changed.notify_all()
         try:
-            self._hand_over(steps)
+            if rows and self._codec:
+                steps = np.frombuffer(rows, self._codec.dtype)
+                messages = self._codec.encode(steps, self._producer_id, self._sequence, self._agent)
+                self._hand_over(self._topics.transitions, len(steps), ((*message, None) for message in messages), [])
+            if events:
+                self._hand_over(self._topics.decisions, len(events), encode_events(events, self._agent), links)
         finally:
             with self._lock:
                 self._lost += self._taken - self._numbered
                 self._numbered = self._taken
                 self._changed.notify_all()
 
-    def _hand_over(self, steps: Steps) -> None:
-        attributes = {"headrace.agent": self._agent, "headrace.steps": len(steps)}
-        with telemetry.kafka_span("send", "send", self._topic, attributes):
+    def _hand_over(
+        self, topic: str, total: int, messages: Iterable[tuple[bytes, int, int | None]], links: list[SpanContext]
+    ) -> None:
+        """Each message comes with its count and its shard."""
+        with telemetry.kafka_span(
+            "send", "send", topic, {"headrace.agent": self._agent, "headrace.steps": total}, links
+        ):
             headers = telemetry.current_headers()
-            for value, count in self._codec.encode(steps, self._producer_id, self._sequence, self._agent):
-                name = message_name(now_micros(), self._producer_id, self._sequence, count)
-                self._sequence += 1
+            for value, count, shard in messages:
+                name = message_name(now_micros(), self._producer_id, self._sequence + self._event_messages, count)
+                # Events take no sequence numbers, since the learner would have to remember each gap.
+                self._sequence += shard is None
+                self._event_messages += shard is not None
                 with self._lock:
                     self._unsettled[name] = self._numbered
                     self._numbered += count
                 # One key for the whole process keeps each of its episodes on one partition, in order.
-                self.courier.accept(name, Sealed(self._producer_id, value, headers))
+                self.courier.accept(name, Sealed(self._producer_id, value, headers, shard))
 
     def _adopt(self) -> None:
         names = self.spool.adopt()

@@ -25,6 +25,8 @@ class Sealed(Struct, frozen=True):
     key: bytes
     value: bytes
     headers: dict[str, str]
+    shard: int | None = None
+    """Its partition of the decisions topic. With none, it is for the transitions topic."""
 
 
 _FORMAT = StoredFormat("spool", 1, Sealed)

@@ -1,6 +1,7 @@
 """The commands that set up and run a loop's processes."""
 
 import logging
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -51,6 +52,7 @@ def learn(
     max_episodes: Annotated[
         int | None, typer.Option(min=1, help="Publish and exit once the loop has learned from this many.")
     ] = None,
+    join: Annotated[bool, typer.Option(help="Run a joiner too, if the loop has a reward window.")] = True,
     as_json: Json = False,
 ) -> None:
     """Run the learner. It creates the topics and a first version, and resumes by itself."""
@@ -61,7 +63,8 @@ def learn(
         load(config)  # A mistake in the file is reported before torch has taken seconds to load.
         from headrace_learner.training.service import Service
 
-        status = Service(config, until_idle, max_episodes).run(stop)
+        joiner = [sys.executable, "-m", "headrace_cli", "join", str(config), "--quiet", *["--until-idle"] * until_idle]
+        status = Service(config, until_idle, max_episodes, joiner if join else None).run(stop)
     if status:
         report(status_document(status), as_json)
 
@@ -94,6 +97,8 @@ def agent(
         if actor.spaces != spaces:
             raise HeadraceError(f"{env} has {spaces}, but the loop's policy has {actor.spaces}")
         logger.info("running %s on version %d", env, actor.version)
+        if not actor.version:
+            logger.warning("the loop starts from logs: nothing runs until it has pretrained on recorded steps")
         runner = Runner(
             actor,
             partial(make_environments, env, options.count),

@@ -6,23 +6,24 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_STDERR = 2
 
 
 class Child:
-    """A process whose output goes to `log`.
+    """A process whose output goes to `log`, or else to this one's stderr.
 
     It has a session of its own, so Ctrl-C reaches only the parent, which stops its children in order.
     On Linux it also gets SIGTERM when the thread that started it dies, even by SIGKILL.
     """
 
-    def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, command: Sequence[str | Path], log: Path | None, env: Mapping[str, str] | None = None) -> None:
         self.log = log
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-        with log.open("ab") as output:
+        with log.open("ab") if log else nullcontext(_STDERR) as output:
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -38,7 +39,7 @@ class Child:
         return self.process.poll() is None
 
     def last_lines(self, count: int = 15) -> str:
-        return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:])
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:]) if self.log else ""
 
     def stop(self, grace_seconds: float = 30.0) -> int:
         self.process.terminate()

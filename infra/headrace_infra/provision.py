@@ -10,6 +10,7 @@ from confluent_kafka.cimpl import NewTopic
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_schemas.decisions import SHARDS
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.topics import Topics
 from headrace_schemas.transitions import MAX_MESSAGE_BYTES
@@ -22,8 +23,10 @@ class TopicFacts(NamedTuple):
     partitions: int
 
 
-def create_topics(cluster: Cluster, topics: Topics, partitions: int, retention_days: float) -> TopicFacts:
-    """Create those that are missing, and describe the transitions topic."""
+def create_topics(
+    cluster: Cluster, topics: Topics, partitions: int, retention_days: float, joining: bool = False
+) -> TopicFacts:
+    """Create those that are missing, and describe the transitions topic. Late rewards need those for `joining`."""
     timed = {"cleanup.policy": "delete", "retention.ms": str(round(retention_days * _DAY_MS))}
     kept = {"cleanup.policy": "compact", "retention.ms": "-1"}
     # Compaction skips the active segment, so topics where only the newest record matters roll early.
@@ -36,6 +39,8 @@ def create_topics(cluster: Cluster, topics: Topics, partitions: int, retention_d
         topics.rollout: (1, newest),
         topics.status: (1, newest),
     }
+    if joining:
+        wanted |= {topics.decisions: (SHARDS, timed), topics.unjoined: (1, timed), topics.joins: (1, newest)}
     # The broker's clock stamps records, so an agent with a wrong one cannot get its steps expired early.
     always = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
     always["max.message.bytes"] = str(MAX_MESSAGE_BYTES)

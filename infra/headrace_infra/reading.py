@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, Self
@@ -94,6 +94,9 @@ class PartitionReader:
         raise UnavailableError(f"no answer from Kafka at {self._cluster.bootstrap_servers} for {self._topic}")
 
     def newest(self, *kinds: type[RecordT]) -> tuple[RecordT, Message] | None:
+        return next(self.backwards(*kinds), None)
+
+    def backwards(self, *kinds: type[RecordT]) -> Iterator[tuple[RecordT, Message]]:
         """Transaction markers and aborted records use offsets too, so this looks back in growing strides."""
         first, end = self.bounds()
         stride = 4
@@ -101,9 +104,8 @@ class PartitionReader:
             start = max(first, end - stride)
             for message in reversed(list(self.read(start, end))):
                 if (record := decode_or_skip(message, *kinds)) is not None:
-                    return record, message
+                    yield record, message
             end, stride = start, min(stride * 4, 1024)
-        return None
 
 
 def newest_record(cluster: Cluster, topic: str, *kinds: type[RecordT]) -> RecordT | None:

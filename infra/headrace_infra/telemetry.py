@@ -5,13 +5,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, Literal
 
 from confluent_kafka import Message
 from opentelemetry import metrics, trace
+from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -30,12 +31,13 @@ def span(
     attributes: dict[str, Any],
     links: Iterable[SpanContext] = (),
     kind: SpanKind = SpanKind.INTERNAL,
+    parent: Context | None = None,
 ) -> Iterator[Span]:
     """The block runs even if tracing fails: samplers and span processors are the host's code."""
     valid = [Link(context) for context in links if context.is_valid]
     started: Span = trace.INVALID_SPAN
     with _tolerating_failure():
-        started = _tracer().start_span(name, kind=kind, attributes=attributes, links=valid)
+        started = _tracer().start_span(name, parent, kind, attributes=attributes, links=valid)
     try:
         with trace.use_span(started):
             yield started
@@ -70,6 +72,15 @@ def kafka_span(
     }
     kind = SpanKind.PRODUCER if direction == "send" else SpanKind.CONSUMER
     return span(f"{operation} {topic}", messaging | attributes, links, kind)
+
+
+def server_span(name: str, attributes: dict[str, Any], headers: Mapping[str, str]) -> AbstractContextManager[Span]:
+    """Continues the trace that a request's headers name."""
+    return span(name, attributes, kind=SpanKind.SERVER, parent=_PROPAGATOR.extract(headers))
+
+
+def current_context() -> SpanContext:
+    return trace.get_current_span().get_span_context()
 
 
 def current_headers() -> dict[str, Any]:

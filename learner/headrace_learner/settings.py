@@ -1,14 +1,17 @@
 """Every key of `headrace.toml`, with its default and its meaning."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from headrace_learner.join.timing import reach_back
 from headrace_learner.plugins import NAME_PATTERN
 from headrace_learner.section import Section
 from headrace_learner.space_settings import SpacesSettings
+from headrace_schemas.decisions import Rules
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
@@ -22,9 +25,16 @@ _ALGORITHM_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
         "training": {"replay_ratio": 0.5},
     },
     "bandit": {
-        "algorithm": {"batch_size": 64, "hidden": (128,), "weight_decay": 1.0, "target_rate": 0.1, "dueling": False},
+        "algorithm": {
+            "learning_rate": 3e-3,
+            "weight_decay": 1.0,
+            "batch_size": 64,
+            "hidden": (128,),
+            "target_rate": 0.1,
+        },
         "replay": {"priority_exponent": 0.0},
-        "training": {"min_steps": 20, "replay_ratio": 1.0, "round_updates": 16},
+        "training": {"min_steps": 20, "replay_ratio": 2.0, "round_updates": 16},
+        "exploration": {"start": 0.05},
     },
 }
 _PRETRAIN_UPDATES = 10_000
@@ -85,6 +95,12 @@ class AlgorithmSettings(Section):
     def _names_code(cls, name: str | None, info: ValidationInfo) -> str | None:
         return _plugin_name(name, *(_ALGORITHM_DEFAULTS if info.field_name == "name" else ()))
 
+    @model_validator(mode="after")
+    def _options_have_a_reader(self) -> Self:
+        if self.options and ":" not in (self.name or ""):
+            raise ValueError("options are only for a plug-in algorithm")
+        return self
+
     @property
     def uses_plugins(self) -> bool:
         return bool(self.network) or ":" in (self.name or "")
@@ -95,6 +111,16 @@ class RewardSettings(Section):
     """Your own function from raw steps to named terms, as `module:object`. Training uses their scaled sum."""
     scales: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     """What each term is multiplied by; 1 if it is not named."""
+    window_seconds: float | None = Field(default=None, ge=0.001, le=1e9, examples=[600])
+    """How long a decision waits for its rewards. `decide` needs it."""
+    combine: Literal["sum", "first", "max"] = "sum"
+    """How a decision's rewards become one: `sum`, `first` or `max`."""
+    default: float = Field(default=0.0, ge=-1e15, le=1e15)
+    """The reward of a decision that gets none."""
+    quiet_seconds: float | None = Field(default=None, ge=0.001, le=1e9, examples=[1800])
+    """An episode with no decision for this long ends as truncated. By default three windows."""
+    memory_seconds: float | None = Field(default=None, gt=0, le=1e10, examples=[3600])
+    """How long an id is remembered, to know retries and late rewards. By default four windows, and at least an hour."""
 
     @field_validator("function")
     @classmethod
@@ -105,7 +131,17 @@ class RewardSettings(Section):
     def _has_terms(self) -> Self:
         if self.scales and not self.function:
             raise ValueError("scales needs a function, whose terms it names")
+        if self.window_seconds and self.memory_seconds and self.memory_seconds < 2 * self.window_seconds:
+            raise ValueError(f"memory_seconds must be at least two windows, {2 * self.window_seconds:g}")
         return self
+
+    def rules(self) -> Rules:
+        """As the joiner takes them."""
+        if (window := self.window_seconds) is None:
+            raise HeadraceError("rewards.window_seconds: required for decisions: how long each waits for its rewards")
+        times = window, self.memory_seconds or max(4 * window, 3600), self.quiet_seconds or 3 * window
+        window, memory, quiet = (round(1000 * seconds) for seconds in times)
+        return Rules(0, 0, window, memory, quiet, self.combine, self.default)
 
 
 class ReplaySettings(Section):
@@ -125,7 +161,7 @@ class TrainingSettings(Section):
     replay_ratio: float = Field(default=0.25, ge=0, le=1000)
     """The most updates for each stored step. 0 only stores."""
     pretrain_updates: int = Field(default=0, ge=0)
-    """Updates that run before the first version, whatever the ratio. With `algorithm.closeness`, 10,000 by default."""
+    """Updates before the first version, however few the steps. With `algorithm.closeness`, 10,000 by default."""
     round_updates: int = Field(default=32, ge=1, le=1024)
     """The most updates in one round."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
@@ -221,10 +257,13 @@ class Recipe(Section):
             hint = ", with algorithm.gamma = 0 for one-step decisions" if name == "bandit" else ""
             raise HeadraceError(f"algorithm.name: {name} cannot choose from {spaces.action}; use {usual}{hint}")
         defaults = _ALGORITHM_DEFAULTS.get(name, _ALGORITHM_DEFAULTS[usual])
-        values = {key: dict(defaults.get(key, {})) for key in ("algorithm", "replay", "training")}
+        sections = [key for key in ("algorithm", "replay", "training", "exploration") if hasattr(self, key)]
+        values = {key: dict(defaults.get(key, {})) for key in sections}
         if self.algorithm.closeness:
             # Priorities would make rare actions look common to the network that imitates the logs.
             values["replay"]["priority_exponent"], values["training"]["pretrain_updates"] = 0.0, _PRETRAIN_UPDATES
+            if name == "sac":  # A copy of a rule has to be exact, which takes less noise and a longer average.
+                values["algorithm"] |= {"batch_size": 256, "target_rate": 0.005}
         for key, section in values.items():
             section |= getattr(self, key).model_dump(exclude_unset=True)
         values["algorithm"] |= {"name": name} | ({"gamma": 0.0, "n_step": 1} if name == "bandit" else {})
@@ -263,6 +302,15 @@ class Settings(Recipe):
             return given
         start = {} if exploration.get("schedule") == "constant" else {"start": 1.0}
         return given | {"exploration": start | exploration, "rollout": {"interval_seconds": 0.1} | rollout}
+
+    @model_validator(mode="after")
+    def _joins_can_be_rebuilt(self) -> Self:
+        if (
+            self.rewards.window_seconds
+            and (days := reach_back(self.rewards.rules()) / 86.4e6) > self.kafka.retention_days
+        ):
+            raise ValueError(f"kafka.retention_days: expected at least {math.ceil(days)} for the times under [rewards]")
+        return self
 
     def resolved(self) -> Self:
         """As the learner uses them. For a simulator, this makes the environment."""

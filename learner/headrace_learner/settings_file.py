@@ -105,7 +105,7 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
         return f"{key}: required"
     if fault["type"] == "value_error":
-        return f"{key}: {fault['ctx']['error']}".replace(f"{key}: {key}: ", f"{key}: ")
+        return f"{key}: {fault['ctx']['error']}".replace(f"{key}: {key}: ", f"{key}: ").removeprefix(": ")
     expected = {"tuple_type": "expected a list in [brackets]", "model_type": "expected a table"}.get(fault["type"])
     return f"{key}: {expected or fault['msg'].replace('Input should be', 'expected')}, got {fault['input']!r}"
 

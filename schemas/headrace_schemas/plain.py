@@ -11,7 +11,7 @@ from headrace_schemas.errors import MalformedError
 from headrace_schemas.spaces import Space, Spaces, field_name
 from headrace_schemas.steps import ARMS, MASKS, OBSERVATIONS, SCALARS, mask_bytes, pack_masks, pack_scalars
 
-_pack_action = struct.Struct("<i").pack
+_pack_int = struct.Struct("<i").pack
 
 
 def episode_number(name: str) -> int:
@@ -25,23 +25,23 @@ def plain_row(record: dict[str, Any], spaces: Spaces) -> bytes:
         "arm": ARMS.index(record["arm"]),
         "probability": math.nan if record["probability"] is None else record["probability"],
     }
-    action = _action("action", record["action"], spaces.action)
+    action = plain_action("action", record["action"], spaces.action)
     return b"".join(
         [
             pack_scalars(*[values[name] for name in SCALARS]),
             action,
-            action if record["applied"] is None else _action("applied", record["applied"], spaces.action),
+            action if record["applied"] is None else plain_action("applied", record["applied"], spaces.action),
             *[_mask(field, record, spaces) for field in MASKS],
             *[_observation(field, record[field], spaces) for field in OBSERVATIONS],
         ]
     )
 
 
-def _action(field: str, value: Any, action: Space) -> bytes:
+def plain_action(field: str, value: Any, action: Space) -> bytes:
     if action.type != "discrete":
         return _array(field, value, action)
     try:
-        return _pack_action(value)
+        return _pack_int(value)
     except struct.error:
         raise MalformedError(f"{field}: expected one 32-bit integer, got {str(value)[:200]}") from None
 

@@ -43,6 +43,7 @@ class Manifest(Struct, frozen=True):
     label: str | None = None
     reward_function: str | None = None
     git_commit: str | None = None
+    decision_exploration: float | None = None
 
 
 class PolicyVersion(Struct, frozen=True):
@@ -122,6 +123,7 @@ class Status(Struct, frozen=True):
     loss: float | None
     mean_return: float | None
     reward_terms: dict[str, float]
+    joined: dict[str, int]
     lag: int
     offsets: tuple[PartitionOffset, ...]
     live_version: int

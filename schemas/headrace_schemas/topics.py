@@ -24,6 +24,18 @@ class Topics:
         return f"{self.name}.transitions"
 
     @property
+    def decisions(self) -> str:
+        return f"{self.name}.decisions"
+
+    @property
+    def unjoined(self) -> str:
+        return f"{self.name}.unjoined"
+
+    @property
+    def joins(self) -> str:
+        return f"{self.name}.joins"
+
+    @property
     def rejected(self) -> str:
         return f"{self.name}.rejected"
 

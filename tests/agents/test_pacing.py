@@ -20,6 +20,7 @@ def report(stand_in, stored, wanted, offset, state="waiting"):
         "alerts": (),
         "device": "cpu",
         "reward_terms": {},
+        "joined": {},
     }
     values |= {"state": state, "stored": stored, "wanted": wanted, "offsets": (PartitionOffset(0, offset),)}
     stand_in.produce(stand_in.topics.status, encode(Status(**values)))

@@ -87,6 +87,14 @@ def test_a_wrong_override_names_its_variable(load, monkeypatch, key, value):
         (REAL + 'algorithm.name = "ppo"', "algorithm.name: expected dqn, sac, bandit, module:object, got 'ppo'"),
         (REAL + 'algorithm.network = "nets.py"', "algorithm.network: expected module:object, got 'nets.py'"),
         (REAL + 'rewards.function = "rewards.shape"', "rewards.function: expected module:object"),
+        (REAL + "rewards.window_seconds = 0", "rewards.window_seconds: expected greater than or equal to 0.001"),
+        (REAL + 'rewards.window_seconds = "10m"', "rewards.window_seconds: expected a valid number"),
+        (REAL + 'rewards.combine = "mean"', "rewards.combine: expected 'sum', 'first' or 'max'"),
+        (
+            REAL + "rewards = { window_seconds = 600, memory_seconds = 60 }",
+            "memory_seconds must be at least two windows",
+        ),
+        (REAL + "rewards.window_seconds = 604800", "toml: kafka.retention_days: expected at least"),
         (REAL + "rewards.scales.energy = 2", "rewards: scales needs a function"),
         (REAL + "algorithm.hidden = 64", "algorithm.hidden: expected a list"),
         (REAL + "algorithm.hidden = [true]", "algorithm.hidden: is not a switch, but got true"),
@@ -194,6 +202,9 @@ def test_template_shows_the_defaults(load, env, shortest):
     assert set(differences(load(switched_on).resolved(), load(text).resolved())) == {
         "algorithm.network",
         "rewards.function",
+        "rewards.window_seconds",
+        "rewards.quiet_seconds",
+        "rewards.memory_seconds",
         "training.gpu_memory_mb",
         "checkpoints.interval_episodes",
     }

@@ -4,6 +4,7 @@ from importlib.resources import files
 
 import pytest
 
+from headrace_schemas import decisions as d
 from headrace_schemas import records as r
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.framing import frame, unframe
@@ -15,7 +16,27 @@ from tests.support.plain_steps import plain
 
 MANIFEST = r.Manifest(2, 1, r.Position(3, 4), SPACES, "ab", 5, 6, 7, "{}", 8, "l", None, "c")
 STATUS = r.Status(
-    *("waiting", "r", ("a",), 1, "cpu", 2, 3, 4, 5, 6, 7, 8, 0.5, None, 2.0, {"t": 1.0}, 9, (r.PartitionOffset(1, 2),)),
+    *(
+        "waiting",
+        "r",
+        ("a",),
+        1,
+        "cpu",
+        2,
+        3,
+        4,
+        5,
+        6,
+        7,
+        8,
+        0.5,
+        None,
+        2.0,
+        {"t": 1.0},
+        {"late": 1},
+        9,
+        (r.PartitionOffset(1, 2),),
+    ),
     *(10, 11, 12, None, 13, 1.0, None, 14),
 )
 RECORDS = [
@@ -25,11 +46,26 @@ RECORDS = [
     r.JournalRound(1, 2, (r.OffsetRange(3, 4, 5),), 6, 7, "eager"),
     r.Rejection(1, 2, "why", "a", (3, 4), b"\xff"),
     STATUS,
+    d.Events(
+        "a", [d.Decided("d", "e", b"s")], [d.Outcome("d", "r", 1, 0.5, [2.0], "s")], [d.Ending("e", 2, True, b"o")]
+    ),
+    d.Forwarded([d.Piece("e", "d", 1, 2, b"s", True)]),
+    d.Tick([d.Closed(1, 2)]),
+    d.Unjoined("late", "why", 1, "d", "r", 0.5, "s", 2, 3.0),
+    d.JoinProgress(
+        "id",
+        1,
+        [
+            d.ShardProgress(
+                2, d.Place(3, 4, 5), 6, (d.Rules(1, 2, 3, 4, 5, "sum", 0.5),), {"late": 7}, (d.Recent(1, 2, 3, 4),)
+            )
+        ],
+    ),
 ]
 GOLDEN = {
     "PolicyVersion": (
-        "c301371a61d973fcc64b04020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
-        "74363400060000000461620a0c0e047b7d1002026c000202630002086f6e6e78"
+        "c301ed00ed47343f2f7d04020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
+        "74363400060000000461620a0c0e047b7d1002026c00020263000002086f6e6e78"
     ),
     "Rollout": ("c301a8e5ab214228407502040608000000000000e03f0a0c020e10000000000000d03f"),
     "JournalBranch": (
@@ -39,8 +75,18 @@ GOLDEN = {
     "JournalRound": ("c301b484b63cfb1fedbf02040206080a000c0e0a6561676572"),
     "Rejection": ("c301d6f4cdef7cd60a5a0204067768790202610406080002ff"),
     "Status": (
-        "c3017fde0b256e1bc9440e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
-        "000000000040020274000000000000f03f00120202040014160218001a000000000000f03f001c"
+        "c3019f2f787d89d37b360e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
+        "000000000040020274000000000000f03f0002086c6174650200120202040014160218001a000000000000f03f001c"
+    ),
+    "Events": (
+        "c3010a3d49747f81a098026102026402026502730002026402720202000000000000e03f040200000000000000400002"
+        "0273000202650401026f00"
+    ),
+    "Forwarded": ("c301e6b0982bcfd16f530202650264020402730100"),
+    "Tick": ("c30172f03ea3207cb0f102020400"),
+    "Unjoined": ("c301c7fe2d71be4df541086c617465067768790202026402027202000000000000e03f0202730204020000000000000840"),
+    "JoinProgress": (
+        "c301af44c04b9eb3d09404696402020406080a0c02020406080a0673756d000000000000e03f0002086c6174650e0002020406080000"
     ),
     "Transition": (
         "c301a1120d09d726670c000102030405060708090a0b0c0d0e0f0202610265040004000000000000f03f000000000000"

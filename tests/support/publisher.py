@@ -12,7 +12,8 @@ from headrace_agents import Agent, UnavailableError
 from headrace_infra import policies
 from headrace_infra.provision import create_topics, partition_bounds
 from headrace_infra.reading import PartitionReader
-from headrace_schemas.records import Manifest, Position, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.decisions import Events
+from headrace_schemas.records import Manifest, Position, Rollout, VersionRef, decode, encode, now_micros
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
 from headrace_schemas.transitions import TransitionCodec
@@ -41,11 +42,25 @@ def serialised(graph, padding=0):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10, doc_string="x" * padding).SerializeToString()
 
 
-def model_of(version, onnx=None, spaces=SPACES):
+def model_of(version, onnx=None, spaces=SPACES, decision_exploration=None):
     """By default, version v answers an observation of [1, 0, 0, 0] with v modulo 3."""
     onnx = onnx or serialised(linear_graph(version))
     digest = hashlib.sha256(onnx).hexdigest()
-    return policies.Model(Manifest(version, None, Position(1, 0), spaces, digest, 0, 0, 0, "{}", now_micros()), onnx)
+    counts = 0, 0, 0, "{}", now_micros()
+    return policies.Model(
+        Manifest(version, None, Position(1, 0), spaces, digest, *counts, decision_exploration=decision_exploration),
+        onnx,
+    )
+
+
+def read_topic(cluster, topic):
+    """What is committed, partition by partition."""
+    messages = []
+    for partition, (first, end) in partition_bounds(cluster, topic).items():
+        if end > first:
+            with PartitionReader(cluster, topic, partition) as reader:
+                messages += reader.read(first, end)
+    return messages
 
 
 def assert_start_fails(name, cluster, reason):
@@ -59,8 +74,9 @@ def assert_start_fails(name, cluster, reason):
 
 
 class StandIn:
-    def __init__(self, cluster, spaces=SPACES):
-        self.spaces = spaces
+    def __init__(self, cluster, spaces=SPACES, decision_exploration=None):
+        """With `decision_exploration`, the loop has a reward window."""
+        self.spaces, self.decision_exploration = spaces, decision_exploration
         self.cluster, self.topics = cluster, Topics(f"sdk-{uuid.uuid4().hex[:8]}")
         self._stack = ExitStack()
         self.create()
@@ -73,7 +89,9 @@ class StandIn:
         del self._producer
 
     def create(self):
-        create_topics(self.cluster, self.topics, partitions=1, retention_days=1)
+        create_topics(
+            self.cluster, self.topics, partitions=1, retention_days=1, joining=self.decision_exploration is not None
+        )
         self._producer = self.cluster.producer()
         self.version = self.number = 0
         self.epoch = 1
@@ -107,7 +125,7 @@ class StandIn:
     def parts(self, onnx=None, spaces=None):
         """The records of the next version, not yet sent."""
         self.version += 1
-        return list(policies.split(model_of(self.version, onnx, spaces or self.spaces)))
+        return list(policies.split(model_of(self.version, onnx, spaces or self.spaces, self.decision_exploration)))
 
     def send(self, parts):
         offsets = [self.produce(self.topics.policies, encode(part)) for part in parts]
@@ -129,9 +147,11 @@ class StandIn:
         return live
 
     def messages(self):
-        end = partition_bounds(self.cluster, self.topics.transitions)[0][1]
-        with PartitionReader(self.cluster, self.topics.transitions) as reader:
-            return list(reader.read(0, end))
+        return read_topic(self.cluster, self.topics.transitions)
+
+    def events(self):
+        """Every `Events` message, shard by shard."""
+        return [decode(message.value(), Events) for message in read_topic(self.cluster, self.topics.decisions)]
 
     def batches(self):
         """Each message once, in the order of arrival. Any that was sent again must be unchanged."""

@@ -96,9 +96,11 @@ class Releases:
         if self._publisher.releasing or not (now or waited >= self._settings.rollout.interval_seconds):
             return
         level = self.exploration(stored)
+        # Decisions explore at their version's own level, so that a retry gets the same action on any replica.
+        fixed = None if self._settings.rewards.window_seconds is None else level
         live: Model | VersionRef
-        if not self.latest or (not self._trainer.pretraining and (rolled_back or self._has_news(self.latest))):
-            live = self._new_version(position)
+        if not self.latest or (self._trainer.releasable and (rolled_back or self._has_news(self.latest, fixed))):
+            live = self._new_version(position, fixed)
         elif level != self._level:
             committed = self._publisher.rollout
             live = committed.live if committed and committed.live.version == self.latest.version else self._found
@@ -108,12 +110,13 @@ class Releases:
         self._level, self._released_at = level, time.monotonic()
         self._publisher.release(Release(self._number, live, level, self._steps, self.link))
 
-    def _has_news(self, latest: Manifest) -> bool:
-        return self._trainer.updates > latest.updates or not latest.version
+    def _has_news(self, latest: Manifest, decision_exploration: float | None) -> bool:
+        changed = decision_exploration != latest.decision_exploration and not self.behind
+        return self._trainer.updates > latest.updates or not latest.version or changed
 
-    def _new_version(self, position: Position) -> Model:
+    def _new_version(self, position: Position, decision_exploration: float | None) -> Model:
         """Until pretraining is over there is only version 0, which tells agents the spaces and never acts."""
-        number, progress = 0 if self._trainer.pretraining else self.version + 1, self._trainer.progress
+        number, progress = self.version + 1 if self._trainer.releasable else 0, self._trainer.progress
         onnx, self.version = self._exporter.export(progress, version=number), max(self.version, number)
         self.latest = Manifest(
             version=number,
@@ -128,5 +131,6 @@ class Releases:
             created_at=now_micros(),
             reward_function=progress.reward_function,
             git_commit=self._git_commit,
+            decision_exploration=decision_exploration,
         )
         return Model(self.latest, onnx)

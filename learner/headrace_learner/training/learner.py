@@ -3,7 +3,7 @@
 import logging
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import Self
 
@@ -16,6 +16,7 @@ from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.checkpoints.location import LocationError
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.recovery import recover
+from headrace_learner.join.oversight import JoinWatch
 from headrace_learner.release.onnx_export import OnnxExporter
 from headrace_learner.release.publisher import Publisher
 from headrace_learner.release.releases import Releases, read_published
@@ -53,9 +54,13 @@ class Learner:
         settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
         spaces, device = settings.spaces.resolve(), devices.choose_device(settings.training)
         cluster = Cluster(kafka.bootstrap_servers)
-        facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days)
+        joining = settings.rewards.window_seconds is not None
+        facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days, joining)
         host.tenure.check()
-        self._topic_watch = TopicWatch(cluster, topics)
+        names = [topics.transitions, topics.rejected, topics.journal, topics.policies, topics.rollout, topics.status]
+        # Ingest sees a new transitions topic for itself, and lets the learner checkpoint first.
+        self._topic_watch = TopicWatch(cluster, names, topics.transitions)
+        self._joins = stack.enter_context(closing(JoinWatch(cluster, topics, self._alerts))) if joining else None
         live = read_published(cluster, settings, spaces).live
         self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
         stack.enter_context(self.store)
@@ -196,14 +201,16 @@ class Learner:
         elif self.rounds.position.round > self._saved_round:
             self.checkpoint()
         self._keeper.finish(2 * TIMEOUT_SECONDS if safe else 0)
-        self._heartbeat.send(self.status())
+        self._heartbeat.send(self.status(last=True))
 
-    def status(self) -> Status:
+    def status(self, last: bool = False) -> Status:
         totals, trainer, rollout = self.store.totals, self.trainer, self._publisher.rollout
         stored, returns = totals.head.steps, trainer.working_set.links.recent_returns
         wanted = trainer.steps_for(_LEAD_ROUNDS * self._settings.training.round_updates)
         training, reason = self._activity()
         self._heartbeat.measure()
+        if self._joins:
+            self._joins.look(last)
         return Status(
             state="training" if training else "waiting",
             reason=reason,
@@ -221,6 +228,7 @@ class Learner:
             loss=self.rounds.loss,
             mean_return=statistics.fmean(returns) if returns else None,
             reward_terms=trainer.shaper.means if trainer.shaper else {},
+            joined=self._joins.counts if self._joins else {},
             lag=self._ingest.lag(),
             offsets=tuple(PartitionOffset(*position) for position in self._ingest.positions.items()),
             live_version=rollout.live.version if rollout else 0,

@@ -26,6 +26,7 @@ from headrace_schemas.records import JournalBranch, JournalRound, OffsetRange, P
 from headrace_schemas.topics import Topics
 
 _BATCH_MESSAGES = 64
+_MARKERS = 100
 
 
 class Stretch(NamedTuple):
@@ -109,14 +110,16 @@ class _Source:
             yield entry.rows
 
     def _messages(self, span: OffsetRange) -> Iterator[Message]:
-        """A partition's ranges nearly always follow each other, so its reader streams on without a seek."""
+        """A partition's ranges follow each other, but for transaction markers, so its reader needs no seek."""
         if span.partition not in self._readers:
             reader = PartitionReader(self._cluster, self._topic, span.partition)
             self._readers[span.partition] = self._stack.enter_context(reader)
-        position, stream = self._streams.pop(span.partition, (None, None))
-        if stream is None or position != span.start:
+        position, stream = self._streams.pop(span.partition, (0, None))
+        if stream is None or not 0 <= span.start - position <= _MARKERS:
             stream = self._readers[span.partition].read(span.start)
         for message in stream:
+            if offset_of(message) < span.start:
+                continue
             yield message
             if offset_of(message) + 1 >= span.end:
                 self._streams[span.partition] = span.end, stream

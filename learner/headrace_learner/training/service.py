@@ -4,6 +4,7 @@ import gc
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.checkpoints.recovery import set_aside, store_path
+from headrace_learner.join.oversight import OwnJoiner
 from headrace_learner.release.tenure import FencedError
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
@@ -33,9 +35,13 @@ _DIVERGENCE_WINDOW_SECONDS = 3600.0
 
 
 class Service:
-    def __init__(self, path: Path, until_idle: bool = False, max_episodes: int | None = None) -> None:
+    def __init__(
+        self, path: Path, until_idle: bool = False, max_episodes: int | None = None, joiner: Sequence[str] | None = None
+    ) -> None:
+        """`joiner` is the command for a joiner of the learner's own, which runs if the loop has a reward window."""
         self._until_idle, self._max_episodes = until_idle, max_episodes
         self._alerts = Alerts()
+        self._joiner = OwnJoiner(joiner, until_idle, self._alerts)
         self._watch = SettingsWatch(path, self._alerts)
         self._settings = load_settings(path).resolved()
         self._started = False
@@ -51,6 +57,7 @@ class Service:
             while not (stop.is_set() or self._attempt(stop)):
                 gc.collect()  # The last learner's tensors must go before the next one's are made.
         finally:
+            self._joiner.close()
             lock.release()
         self._host.heartbeat.send_pause("stopped cleanly", stopped=True)
         return self._host.heartbeat.last
@@ -87,6 +94,7 @@ class Service:
         done, first = False, learner.store.totals
         try:
             while not (done or stop.is_set()):
+                self._joiner.keep(self._settings.rewards.window_seconds is not None)
                 enough = self._max_episodes is not None and learner.store.totals.episodes >= self._max_episodes
                 learner.step(hurry=self._until_idle or enough, ingest=not enough)
                 # A start proves little on a full disk, but a write does.
@@ -94,7 +102,9 @@ class Service:
                     self._alerts.clear("disk")
                 if learner.rounds.loss is not None:
                     self._fallback = None
-                done = (enough and learner.rounds.caught_up) or (self._until_idle and learner.idle())
+                done = (enough and learner.rounds.caught_up) or (
+                    self._until_idle and not self._joiner.busy and learner.idle()
+                )
                 if settings := self._watch.changed(self._settings):
                     changes = "; ".join(differences(self._settings, settings).values())
                     logger.info("the settings have changed, so the learner checkpoints and restarts: %s", changes)

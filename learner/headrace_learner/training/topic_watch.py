@@ -1,4 +1,4 @@
-"""Notices when one of the loop's topics is deleted under a running learner."""
+"""Notices when one of the loop's topics is deleted under a running learner or joiner."""
 
 import time
 
@@ -6,7 +6,6 @@ from confluent_kafka import KafkaError, KafkaException
 
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.provision import ask_about
-from headrace_schemas.topics import Topics
 
 _CHECK_SECONDS = 2.0
 # Time for an administrator to make the topic again with settings of their own.
@@ -14,17 +13,16 @@ _GRACE_SECONDS = 10.0
 
 
 class TopicWatch:
-    def __init__(self, cluster: Cluster, topics: Topics) -> None:
-        self._admin = cluster.admin()
-        self._transitions = topics.transitions
-        names = [topics.transitions, topics.rejected, topics.journal, topics.policies, topics.rollout, topics.status]
+    def __init__(self, cluster: Cluster, names: list[str], replaceable: str | None = None) -> None:
+        """The caller sees for itself when the `replaceable` topic is made again."""
+        self._admin, self._replaceable = cluster.admin(), replaceable
         self._answers = {name: ask_about(self._admin, name) for name in names}
         self._ids: dict[str, str] = {}
         self._missing_since: dict[str, float] = {}
         self._check_at = 0.0
 
     def check(self) -> None:
-        """Never waits. Raises `UnavailableError` if the learner must start again, which makes what is missing."""
+        """Never waits. Raises `UnavailableError` if the caller must start again, which makes what is missing."""
         if (now := time.monotonic()) < self._check_at:
             return
         self._check_at = now + _CHECK_SECONDS
@@ -40,6 +38,5 @@ class TopicWatch:
                     raise UnavailableError(f"{name} was deleted") from None
                 continue
             self._missing_since.pop(name, None)
-            # Ingest sees a new transitions topic for itself, and lets the learner checkpoint first.
-            if self._ids.setdefault(name, topic_id) != topic_id and name != self._transitions:
+            if self._ids.setdefault(name, topic_id) != topic_id and name != self._replaceable:
                 raise UnavailableError(f"{name} was deleted and created again")

@@ -1,0 +1,1 @@
+"""`headrace serve`: decisions and rewards over HTTP."""

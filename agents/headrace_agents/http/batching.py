@@ -1,0 +1,52 @@
+"""Answers concurrent requests in one inference. Nobody waits for company: a batch is what came during the last."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+from headrace_agents.agent import Agent
+from headrace_agents.decisions import Decision, Question
+
+
+class OverloadedError(Exception):
+    pass
+
+
+class Batcher:
+    """Inference has a thread of its own, so that health checks and refusals stay quick under a slow model."""
+
+    def __init__(self, agent: Agent, max_waiting: int) -> None:
+        self._agent, self._max_waiting = agent, max_waiting
+        self._thread = ThreadPoolExecutor(1, "headrace-inference")
+        self._requests: list[tuple[list[Question], asyncio.Future[list[Decision]]]] = []
+        self._waiting = 0
+        self._task: asyncio.Task[None] | None = None
+
+    def require_room(self, count: int) -> None:
+        """An empty queue takes a batch of any size."""
+        if self._waiting and self._waiting + count > self._max_waiting:
+            raise OverloadedError(f"{self._waiting} decisions are waiting already; try again, or add a replica")
+
+    def decide(self, questions: list[Question]) -> asyncio.Future[list[Decision]]:
+        answered: asyncio.Future[list[Decision]] = asyncio.get_running_loop().create_future()
+        self._requests.append((questions, answered))
+        self._waiting += len(questions)
+        self._task = self._task or asyncio.create_task(self._work())
+        return answered
+
+    async def _work(self) -> None:
+        while self._requests:
+            requests, self._requests = self._requests, []
+            questions = [question for asked, _ in requests for question in asked]
+            try:
+                decisions = iter(await asyncio.wrap_future(self._thread.submit(self._agent.answer, questions)))
+                for asked, answered in requests:
+                    share = list(islice(decisions, len(asked)))
+                    if not answered.done():
+                        answered.set_result(share)
+            except Exception as error:
+                for _, answered in requests:
+                    if not answered.done():
+                        answered.set_exception(error)
+            self._waiting -= len(questions)
+        self._task = None

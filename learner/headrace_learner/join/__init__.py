@@ -1,0 +1,1 @@
+"""The joiner: decisions and their late rewards in, ordinary transitions out."""

@@ -1,0 +1,99 @@
+"""Writes what shards have made, and how far they have got, in one Kafka transaction. It is the joiner's only commit."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
+from headrace_infra import telemetry
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
+from headrace_learner.join.shard import Shard
+from headrace_schemas.decisions import SHARDS, Closed, Forwarded, JoinProgress, ShardProgress, Tick, by_shard
+from headrace_schemas.records import encode, now_micros
+from headrace_schemas.spaces import Spaces
+from headrace_schemas.topics import Topics
+from headrace_schemas.transitions import TransitionCodec
+
+# A joiner that dies with a transaction open holds up its readers until it starts again, or for this long.
+_TRANSACTION_MS = 20_000
+# A stitched step has two decisions behind it, which different replicas may have made.
+_STITCHED_AGENT = "joiner"
+_patiently = Retrying(
+    retry=retry_if_exception(lambda error: isinstance(error, KafkaException) and error.args[0].retriable()),
+    stop=stop_after_attempt(2),
+    reraise=True,
+)
+
+
+class Committer:
+    def __init__(self, cluster: Cluster, topics: Topics, spaces: Spaces, member: str, topic_id: str) -> None:
+        self._topics, self._topic_id, self._codec = topics, topic_id, TransitionCodec(spaces)
+        self._producer_id, self._sequence = os.urandom(16), 0
+        self._producer = cluster.producer(
+            {
+                "transactional.id": f"{topics.name}.joiner.{member}",
+                "transaction.timeout.ms": _TRANSACTION_MS,
+                "queue.buffering.max.messages": 0,
+                # A transaction's messages for one partition then travel together.
+                "linger.ms": 5,
+            }
+        )
+        self._producer.init_transactions(3 * TIMEOUT_SECONDS)
+
+    def commit(self, consumer: Consumer, shards: list[Shard], tick: bool) -> list[ShardProgress]:
+        """The consumer's generation goes with the offsets, so a joiner that has lost its shards cannot commit."""
+        progress = [shard.progress() for shard in shards]
+        self._producer.begin_transaction()
+        self._send_steps(shards)
+        for shard, pieces in by_shard(piece for owned in shards for piece in owned.output.pieces):
+            self._producer.produce(self._topics.decisions, encode(Forwarded(pieces)), partition=shard)
+            tick = True
+        closed = encode(Tick([Closed(entry.shard, entry.place.closed) for entry in progress]))
+        for number in range(SHARDS) if tick else ():
+            self._producer.produce(self._topics.decisions, closed, partition=number)
+        for record in (record for owned in shards for record in owned.output.unjoined):
+            self._producer.produce(self._topics.unjoined, encode(record), partition=0)
+        # Kafka forgets a group's offsets after a week without members, so they only fence. This record is what counts.
+        key = bytes(sorted(entry.shard for entry in progress))
+        self._producer.produce(self._topics.joins, encode(JoinProgress(self._topic_id, now_micros(), progress)), key, 0)
+        offsets = [
+            TopicPartition(self._topics.decisions, entry.shard, entry.place.offset, mark(entry)) for entry in progress
+        ]
+        self._call(self._producer.send_offsets_to_transaction, offsets, consumer.consumer_group_metadata())
+        self._call(self._producer.commit_transaction)
+        return progress
+
+    def close(self) -> None:
+        """The next producer under this id aborts whatever is open."""
+        self._producer.purge(blocking=False)
+
+    def _send_steps(self, shards: list[Shard]) -> None:
+        alone: dict[str, list[bytes]] = defaultdict(list)
+        for shard in shards:
+            # The shard is the key, which keeps an episode on one partition whichever joiner owns it.
+            self._send_rows(shard.output.stitched, _STITCHED_AGENT, bytes([shard.number]))
+            for agent, rows in shard.output.alone.items():
+                alone[agent] += rows
+        for agent, rows in alone.items():
+            self._send_rows(rows, agent[:200], self._producer_id)
+
+    def _send_rows(self, rows: list[bytes], agent: str, key: bytes) -> None:
+        if not rows:
+            return
+        steps, headers = np.frombuffer(b"".join(rows), self._codec.dtype), telemetry.current_headers()
+        for value, _ in self._codec.encode(steps, self._producer_id, self._sequence, agent):
+            self._producer.produce(self._topics.transitions, value, key, headers=headers)
+            self._sequence += 1
+
+    def _call(self, call: Callable[..., None], *arguments: Any) -> None:
+        _patiently(call, *arguments, TIMEOUT_SECONDS)
+
+
+def mark(progress: ShardProgress) -> str:
+    """Goes with a group offset, to name the commit that it belongs to."""
+    place = progress.place
+    return f"{place.offset} {place.closed} {place.stitched}"

@@ -1,0 +1,141 @@
+"""Stitches one shard's episodes from decisions that any replica may have made.
+
+What comes out depends only on when each piece arrived in the log, and not on when it is looked at.
+"""
+
+import heapq
+from collections.abc import Iterator
+from operator import attrgetter
+
+from msgspec import Struct, field
+
+from headrace_learner.join.cache import JoinCache, Names, Queue, Table
+from headrace_learner.join.output import Output
+from headrace_learner.join.rows import Rows
+from headrace_learner.join.timing import period, slack
+from headrace_schemas.decisions import SHARDS, Piece, Rules, Tick, Unjoined
+
+
+class _Episode(Struct, array_like=True):
+    waiting: list[Piece]
+    held: Piece | None = None
+    """The newest decision in order, which lacks its next observation."""
+    index: int = 0
+    began: int = 0
+    heard: int = 0
+
+
+class StitcherState(Struct):
+    stitched: int = 0
+    forwarded: list[int] = field(default_factory=lambda: [0] * SHARDS)
+    """For each shard, the time through which it has forwarded."""
+    ripening: list[int] = field(default_factory=lambda: [0, 0])
+    quietening: list[int] = field(default_factory=lambda: [0, 0])
+
+
+class Stitcher:
+    def __init__(self, cache: JoinCache, prefix: bytes, state: StitcherState, rows: Rows, output: Output) -> None:
+        self._state, self._rows, self._output = state, rows, output
+        self._episodes = Table(cache, prefix + b"e", _Episode)
+        self._ripening = Queue(cache, prefix + b"r", Names, state.ripening)
+        self._quietening = Queue(cache, prefix + b"q", Names, state.quietening)
+        self.tables = self._episodes, self._ripening.table, self._quietening.table
+
+    def take(self, pieces: list[Piece]) -> None:
+        due: dict[int, dict[str, None]] = {}
+        for piece in pieces:
+            if len(piece.data) not in ((self._rows.step_bytes,) if piece.id else (0, self._rows.observation_bytes)):
+                self._output.refuse(
+                    Unjoined("malformed", "a piece does not fit this loop's spaces", self._output.shard)
+                )
+                continue
+            episode = self._episodes.changed[piece.episode] = self._episodes.get(piece.episode) or _Episode([])
+            episode.waiting.append(piece)
+            # Rounded up, so that a slow trickle of pieces makes fewer entries.
+            due.setdefault(-(-piece.arrived // 100) * 100, {})[piece.episode] = None
+        for time, names in due.items():
+            self._ripening.push(Names(time, list(names)))
+
+    def advance(self, tick: Tick, now: int, rules: Rules) -> Iterator[int]:
+        """Stitch as far as every shard has forwarded. Yields how much work was done, wherever a commit may come."""
+        state = self._state
+        for closed in tick.closed:
+            if 0 <= closed.shard < SHARDS:
+                state.forwarded[closed.shard] = max(state.forwarded[closed.shard], min(closed.through, now))
+        through = min(state.forwarded) - slack(rules)
+        while (due := min(self._ripening.first_time, self._quietening.first_time + rules.quiet)) <= through:
+            if through <= state.stitched:
+                break
+            state.stitched = time = max(state.stitched + 1, int(due))
+            names: dict[str, None] = {}
+            while self._ripening.first_time <= time:
+                names |= dict.fromkeys(self._ripening.pop().names)
+            if held := [name for name in names if self._stitch(name, time, rules)]:
+                self._quietening.push(Names(time, held))
+            work = len(names)
+            while self._quietening.first_time + rules.quiet <= time:
+                for name in self._quietening.pop().names:
+                    self._stitch(name, time, rules)
+                    work += 1
+            yield work
+        state.stitched = max(state.stitched, through)
+
+    def _stitch(self, name: str, through: int, rules: Rules) -> bool:
+        """Returns whether the episode still holds a decision."""
+        if (episode := self._episodes.get(name)) is None:
+            return False
+        ripe = _take_in_order(episode, through, slack(rules))
+        for piece in ripe:
+            if episode.held and piece.arrived - episode.heard > rules.quiet:
+                self._go_quiet(episode)
+            self._follow(episode, piece, rules)
+        if quiet := bool(episode.held) and through - episode.heard >= rules.quiet:
+            self._go_quiet(episode)
+        if ripe or quiet:
+            self._episodes.changed[name] = episode if episode.held or episode.waiting else None
+        return episode.held is not None
+
+    def _go_quiet(self, episode: _Episode) -> None:
+        assert episode.held
+        self._output.stitched.append(self._rows.ended(episode.held.data, episode.index, b"", False, True))
+        self._output.counts["quiet"] += 1
+        episode.held = None
+
+    def _follow(self, episode: _Episode, piece: Piece, rules: Rules) -> None:
+        held, output = episode.held, self._output
+        if held and piece.time < held.time:
+            if piece.id:  # An ending from the past is one that was sent again.
+                reason = f"later steps of episode {piece.episode[:200]!r} had been stitched already"
+                output.refuse(Unjoined("unordered", reason, output.shard, piece.id[:200], time=piece.time))
+            return
+        if held and not piece.id:
+            row = self._rows.ended(held.data, episode.index, piece.data, not piece.truncated, piece.truncated)
+            output.stitched.append(row)
+        elif held:
+            began, last, now = (time // period(rules) for time in (episode.began, episode.heard, piece.arrived))
+            output.stitched.append(
+                self._rows.continued(held.data, episode.index, piece.data, cut := began < last < now)
+            )
+            episode.index = 0 if cut else episode.index + 1
+        else:
+            episode.index, episode.began = 0, piece.arrived
+        episode.held, episode.heard = piece if piece.id else None, max(episode.heard, piece.arrived)
+
+
+def _take_in_order(episode: _Episode, through: int, slack: int) -> list[Piece]:
+    """Remove each piece that arrived by `through`, and before it any earlier one that arrived within `slack` of it."""
+    waiting = sorted(episode.waiting, key=attrgetter("arrived"))
+    near: list[tuple[int, bool, str, int]] = []
+    taken: dict[int, Piece] = {}
+    seen = 0
+    for place, piece in enumerate(waiting):
+        if piece.arrived > through:
+            break
+        while seen < len(waiting) and waiting[seen].arrived <= piece.arrived + slack:
+            heapq.heappush(near, (waiting[seen].time, not waiting[seen].id, waiting[seen].id, seen))
+            seen += 1
+        while place not in taken:
+            earliest = heapq.heappop(near)[-1]
+            taken[earliest] = waiting[earliest]
+    episode.waiting = [piece for place, piece in enumerate(waiting) if place not in taken]
+    return list(taken.values())

@@ -1,0 +1,29 @@
+"""Spans of time that follow from the rules, in milliseconds."""
+
+from headrace_schemas.decisions import Place, Rules
+
+# Each shard's clock is its own broker's.
+_CLOCK_MARGIN = 60_000
+_MOST_SLACK = 10_000
+_LEAST_PERIOD = 3_600_000
+
+
+def slack(rules: Rules) -> int:
+    """How much later than a later decision of its episode a decision may reach the log, and still be put before it."""
+    return min(rules.window, _MOST_SLACK)
+
+
+def period(rules: Rules) -> int:
+    """An episode that has lasted a whole period is cut at its end, so a rebuild need not go back to its start."""
+    return max(_LEAST_PERIOD, 4 * rules.quiet)
+
+
+def needed_from(place: Place, rules: Rules) -> int:
+    """Open windows need the ids remembered as they opened. Open episodes need their period, and the one before."""
+    oldest_period = (place.stitched - 2 * rules.quiet) // period(rules) - 1
+    return min(place.closed - rules.memory, oldest_period * period(rules) - 2 * rules.quiet) - _CLOCK_MARGIN
+
+
+def reach_back(rules: Rules) -> int:
+    """The most of the log that a joiner which keeps up needs for a rebuild."""
+    return rules.window + max(rules.memory, slack(rules) + 2 * period(rules) + 4 * rules.quiet) + _CLOCK_MARGIN
