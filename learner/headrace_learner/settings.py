@@ -118,7 +118,7 @@ class RewardSettings(Section):
     default: float = Field(default=0.0, ge=-1e15, le=1e15)
     """The reward of a decision that gets none."""
     quiet_seconds: float | None = Field(default=None, ge=0.001, le=1e9, examples=[1800])
-    """An episode with no decision for this long ends as truncated. By default three windows."""
+    """An episode with no decision this long ends as truncated. By default three windows, at most a day."""
     memory_seconds: float | None = Field(default=None, gt=0, le=1e10, examples=[3600])
     """How long an id is remembered, to know retries and late rewards. By default four windows, and at least an hour."""
 
@@ -139,7 +139,7 @@ class RewardSettings(Section):
         """As the joiner takes them."""
         if (window := self.window_seconds) is None:
             raise HeadraceError("rewards.window_seconds: required for decisions: how long each waits for its rewards")
-        times = window, self.memory_seconds or max(4 * window, 3600), self.quiet_seconds or 3 * window
+        times = window, self.memory_seconds or max(4 * window, 3600), self.quiet_seconds or min(3 * window, 86_400)
         window, memory, quiet = (round(1000 * seconds) for seconds in times)
         return Rules(0, 0, window, memory, quiet, self.combine, self.default)
 

@@ -4,12 +4,23 @@ from collections import Counter
 from itertools import chain
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace_learner.join.cache import JoinCache
 from headrace_learner.join.rows import Rows
 from headrace_learner.join.shard import Shard
 from headrace_learner.settings import RewardSettings
-from headrace_schemas.decisions import SHARDS, Closed, Decided, Forwarded, ShardProgress, Tick, by_shard, encode_events
+from headrace_schemas.decisions import (
+    SHARDS,
+    Closed,
+    Decided,
+    Forwarded,
+    Outcome,
+    ShardProgress,
+    Tick,
+    by_shard,
+    encode_events,
+)
 from headrace_schemas.plain import episode_number
 from headrace_schemas.records import encode
 from headrace_schemas.steps import step_dtype
@@ -54,7 +65,9 @@ class Bench:
         self._now = max(self._now, START + round(1000 * seconds))
 
     def send(self, seconds, *events, agent="service"):
+        """An outcome with no time is made now."""
         self.at(seconds)
+        events = [replace(e, time=1000 * self._now) if isinstance(e, Outcome) and not e.time else e for e in events]
         for value, _, shard in encode_events(list(events), agent):
             self.append(shard, value)
 
@@ -72,8 +85,11 @@ class Bench:
                 self._offsets[number] += 1
         return self._commit(numbers)
 
-    def settle(self, seconds):
-        """One round ticks, one closes windows, and one stitches."""
+    def settle(self, seconds, ticking=True):
+        """As a joiner that has been ticking for some seconds. One round ticks, one closes, and one stitches."""
+        for earlier in range(12, 0, -2) if ticking else ():
+            self.at(seconds - earlier)
+            self._commit(())
         self.at(seconds)
         for _ in range(3):
             self.work()

@@ -1,5 +1,6 @@
 """Runs the HTTP service until a signal, then drains it."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -53,6 +54,7 @@ def run_server(options: Options) -> None:
             try:
                 agent = Agent(options.name, options.bootstrap_servers, timeout_seconds=_LOAD_SECONDS)
                 app.replica = Replica(agent, options.max_waiting)
+                gc.freeze()  # A full collection would walk all that has been imported, and stall every request.
                 logger.info("serving version %d", agent.version)
             except UnavailableError as error:
                 if app.problem != (problem := str(error)):

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
-from rocksdict import BlockBasedOptions, Cache, DBCompressionType, Options, Rdict, WriteBatch, WriteOptions
+from rocksdict import (
+    BlockBasedIndexType,
+    BlockBasedOptions,
+    Cache,
+    DBCompressionType,
+    Options,
+    Rdict,
+    WriteBatch,
+    WriteOptions,
+)
 
 from headrace_infra.folders import private_dir
 from headrace_schemas.errors import HeadraceError
@@ -69,6 +78,10 @@ def _options() -> Options:
     # Filters and indexes count against the block cache too, so memory does not grow with the number of windows.
     table.set_block_cache(Cache(_BLOCK_CACHE_BYTES))
     table.set_cache_index_and_filter_blocks(True)
+    # In one piece, a file's filter would not fit the cache, and be read again for every key.
+    table.set_index_type(BlockBasedIndexType.two_level_index_search())
+    table.set_partition_filters(True)
+    table.set_pin_top_level_index_and_filter(True)
     options = Options(raw_mode=True)
     options.create_if_missing(True)
     options.set_block_based_table_factory(table)

@@ -1,16 +1,17 @@
 """Writes what shards have made, and how far they have got, in one Kafka transaction. It is the joiner's only commit."""
 
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from confluent_kafka import Consumer, KafkaException, TopicPartition
-from tenacity import Retrying, retry_if_exception, stop_after_attempt
+from confluent_kafka import Consumer, TopicPartition
+from msgspec.structs import astuple
 
 from headrace_infra import telemetry
-from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_learner.join.shard import Shard
 from headrace_schemas.decisions import SHARDS, Closed, Forwarded, JoinProgress, ShardProgress, Tick, by_shard
 from headrace_schemas.records import encode, now_micros
@@ -22,11 +23,6 @@ from headrace_schemas.transitions import TransitionCodec
 _TRANSACTION_MS = 20_000
 # A stitched step has two decisions behind it, which different replicas may have made.
 _STITCHED_AGENT = "joiner"
-_patiently = Retrying(
-    retry=retry_if_exception(lambda error: isinstance(error, KafkaException) and error.args[0].retriable()),
-    stop=stop_after_attempt(2),
-    reraise=True,
-)
 
 
 class Committer:
@@ -61,10 +57,12 @@ class Committer:
         key = bytes(sorted(entry.shard for entry in progress))
         self._producer.produce(self._topics.joins, encode(JoinProgress(self._topic_id, now_micros(), progress)), key, 0)
         offsets = [
-            TopicPartition(self._topics.decisions, entry.shard, entry.place.offset, mark(entry)) for entry in progress
+            TopicPartition(
+                self._topics.decisions, entry.shard, entry.place.offset, " ".join(map(str, astuple(entry.place)))
+            )
+            for entry in progress
         ]
-        self._call(self._producer.send_offsets_to_transaction, offsets, consumer.consumer_group_metadata())
-        self._call(self._producer.commit_transaction)
+        self._finish(offsets, consumer.consumer_group_metadata())
         return progress
 
     def close(self) -> None:
@@ -89,11 +87,20 @@ class Committer:
             self._producer.produce(self._topics.transitions, value, key, headers=headers)
             self._sequence += 1
 
-    def _call(self, call: Callable[..., None], *arguments: Any) -> None:
-        _patiently(call, *arguments, TIMEOUT_SECONDS)
+    def _finish(self, offsets: list[TopicPartition], group: Any) -> None:
+        """On a thread that can be left behind: after a broker's crash, librdkafka may never return, timeout or not."""
+        done: Future[None] = Future()
 
+        def finish() -> None:
+            try:
+                self._producer.send_offsets_to_transaction(offsets, group, TIMEOUT_SECONDS)
+                self._producer.commit_transaction(TIMEOUT_SECONDS)
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
 
-def mark(progress: ShardProgress) -> str:
-    """Goes with a group offset, to name the commit that it belongs to."""
-    place = progress.place
-    return f"{place.offset} {place.closed} {place.stitched}"
+        threading.Thread(target=finish, name="headrace-commit", daemon=True).start()
+        try:
+            done.result(TIMEOUT_SECONDS + 1)
+        except TimeoutError:
+            raise UnavailableError(f"Kafka has not committed a transaction in {TIMEOUT_SECONDS:g} s") from None

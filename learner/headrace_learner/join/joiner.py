@@ -1,6 +1,7 @@
 """One member of the joiners' consumer group: a bounded `step` over the shards that it owns."""
 
 import logging
+import math
 import time
 from contextlib import ExitStack, closing
 from itertools import chain
@@ -10,27 +11,26 @@ from typing import Self
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 from msgspec.structs import replace
 from opentelemetry.trace import SpanContext
-from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from headrace_infra import telemetry
-from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
 from headrace_infra.provision import create_topics, describe_topic
 from headrace_infra.reading import offset_of
 from headrace_learner.join.cache import JoinCache
-from headrace_learner.join.commit import Committer, mark
-from headrace_learner.join.progress import Progress
+from headrace_learner.join.commit import Committer
+from headrace_learner.join.progress import committed_progress
 from headrace_learner.join.rows import Rows
 from headrace_learner.join.shard import Shard, prefix_of
+from headrace_learner.join.timing import tick_interval
 from headrace_learner.settings import Settings
 from headrace_learner.training.topic_watch import TopicWatch
-from headrace_schemas.decisions import SHARDS, ShardProgress
+from headrace_schemas.decisions import SHARDS, Place, ShardProgress
 from headrace_schemas.topics import Topics
 
 logger = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 0.1
 _BUSY_COMMIT_SECONDS = 0.5
-_MOST_TICK_SECONDS = 5.0
 # One transaction holds about this many events, and fewer if they are large.
 _WORK, _WORK_BYTES = 20_000, 16 * 2**20
 
@@ -43,10 +43,10 @@ class Joiner:
         self._rules, spaces = settings.rewards.rules(), settings.spaces.resolve()
         self._rows = Rows(spaces)
         self._most_work = min(_WORK, _WORK_BYTES // self._rows.step_bytes)
-        self._tick_seconds = 0.0 if hurry else min(self._rules.window / 10_000, _MOST_TICK_SECONDS)
+        self._tick_seconds = 0.0 if hurry else tick_interval(self._rules) / 1000
         self._shards: dict[int, Shard] = {}
         self._links: list[SpanContext] = []
-        self._work, self._ticked_at, self._assigned = 0, -_MOST_TICK_SECONDS, False
+        self._work, self._ticked_at, self._assigned = 0, -math.inf, False
         self._ends: dict[int, int] = {}
         self._started_at: int | None = None
         with ExitStack() as stack:
@@ -127,29 +127,20 @@ class Joiner:
         for number in set(range(SHARDS)) - set(numbers):
             self._cache.wipe(prefix_of(number))
         consumer.assign([self._start_of(consumer, shard) for shard in self._shards.values()])
-        self._assigned, self._started_at, self._ticked_at = True, None, -_MOST_TICK_SECONDS
+        self._assigned, self._started_at, self._ticked_at = True, None, -math.inf
         rebuilt = sum(shard.replaying and not shard.cached for shard in self._shards.values())
         logger.info(
             "joining %d of %d shards; %d are rebuilt from %s", len(numbers), SHARDS, rebuilt, self._topics.decisions
         )
 
-    @retry(
-        retry=retry_if_exception_type(UnavailableError),
-        stop=stop_after_delay(3 * TIMEOUT_SECONDS),
-        wait=wait_fixed(0.1),
-        reraise=True,
-    )
     def _committed(self, consumer: Consumer, numbers: list[int]) -> list[ShardProgress]:
         """The group's offsets wait for the last owner's transaction to end, and say which record must be seen."""
         partitions = [TopicPartition(self._topics.decisions, number) for number in numbers]
         offsets = consumer.committed(partitions, timeout=6 * TIMEOUT_SECONDS)
-        progress = Progress.read(self._cluster, self._topics)
-        known = progress.shards if progress.topic_id == self._topic_id else {}
-        found = [known.get(entry.partition, ShardProgress(entry.partition)) for entry in offsets]
-        for entry, shard in zip(offsets, found, strict=True):
-            if entry.error or (entry.metadata and entry.metadata != mark(shard)):
-                raise UnavailableError(f"{self._topics.joins} does not show the last commit of shard {shard.shard}")
-        return found
+        if error := next((entry.error for entry in offsets if entry.error), None):
+            raise KafkaException(error)
+        places = {entry.partition: Place(*map(int, (entry.metadata or "").split())) for entry in offsets}
+        return committed_progress(self._cluster, self._topics, self._topic_id, places)
 
     def _start_of(self, consumer: Consumer, shard: Shard) -> TopicPartition:
         topic, committed = self._topics.decisions, shard.committed

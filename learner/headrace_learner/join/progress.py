@@ -1,14 +1,22 @@
 """What the joiners have committed: for a new owner of a shard, and for operators."""
 
+import logging
 import math
+import time
 from collections import Counter
+
+from msgspec.structs import replace
 
 from headrace_infra.kafka import Cluster
 from headrace_infra.reading import PartitionReader, decode_or_skip
-from headrace_schemas.decisions import SHARDS, JoinProgress, ShardProgress
+from headrace_schemas.decisions import SHARDS, JoinProgress, Place, ShardProgress
 from headrace_schemas.records import now_micros
 from headrace_schemas.topics import Topics
 
+logger = logging.getLogger(__name__)
+
+# Longer than a dead joiner's transaction can stay open.
+_HIDDEN_SECONDS = 45
 _ALARMING_SHARE, _ALARMING_COUNT = 0.05, 3
 _SILENT_SECONDS = 60
 _SHOWN = ("decisions", "transitions", "defaulted", "quiet", "rewards", "late", "unmatched", "duplicates")
@@ -71,6 +79,23 @@ class Progress:
         if now_micros() - oldest > _SILENT_SECONDS * 10**6:
             alerts["silent"] = f"no joiner has reported on some decisions for {_SILENT_SECONDS} s; is one running?"
         return alerts
+
+
+def committed_progress(
+    cluster: Cluster, topics: Topics, topic_id: str, places: dict[int, Place]
+) -> list[ShardProgress]:
+    """Each shard's record from no earlier than its place. Another joiner's open transaction can hide it for a while."""
+    deadline = time.monotonic() + _HIDDEN_SECONDS
+    while True:
+        progress = Progress.read(cluster, topics)
+        known = progress.shards if progress.topic_id == topic_id else {}
+        found = [known.get(shard, ShardProgress(shard)) for shard in places]
+        if all(entry.place >= places[entry.shard] for entry in found):
+            return found
+        if time.monotonic() > deadline:
+            logger.error("%s has lost commits, so joining goes on from the group's offsets", topics.joins)
+            return [replace(entry, place=max(entry.place, places[entry.shard])) for entry in found]
+        time.sleep(0.1)
 
 
 def _share(count: int, rewards: int) -> str:

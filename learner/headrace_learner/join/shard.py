@@ -75,19 +75,27 @@ class Shard:
 
     def handle(self, offset: int, time: int, value: bytes | None) -> Iterator[int]:
         """Yields how much work was done, wherever a commit may come. One message can close a great many windows."""
-        if self.replaying and offset > self.committed.place.offset:
-            self.replaying = False  # The committed place was between two messages, or has left the topic.
-        for work in self._handle(offset, time, value):
+        rules = next((rules for rules in reversed(self._rules) if rules.offset <= offset), self._rules[0])
+        if self.replaying and offset >= (place := self.committed.place).offset:
+            # The oldest events of a replay lack their past, so it may not have got as far as the commit had.
+            closing = self._windows.close_through(place.closed, rules)
+            for work in chain(closing, self._stitcher.stitch_through(place.stitched, rules)):
+                self.output.clear()
+                yield work
+            self._state.offset = offset
+            self.replaying = False
+        for work in self._handle(offset, time, value, rules):
             if self.replaying:
                 self.output.clear()
-                self.replaying = self.place < self.committed.place
+                self.replaying = self.place != self.committed.place
             yield work
 
-    def _handle(self, offset: int, time: int, value: bytes | None) -> Iterator[int]:
+    def _handle(self, offset: int, time: int, value: bytes | None, rules: Rules) -> Iterator[int]:
         state, work = self._state, 1
-        rules = next((rules for rules in reversed(self._rules) if rules.offset <= offset), self._rules[0])
+        if time > state.clock:
+            self._windows.move_clock(state.clock, time, rules)
         state.offset, state.clock = offset, max(state.clock, time)
-        yield from self._windows.advance(state.clock, rules)
+        yield from self._windows.advance(rules)
         try:
             record = decode(value, *_KINDS)
         except MalformedError as error:
@@ -111,7 +119,10 @@ class Shard:
             return before
         counts = Counter(before.counts) + output.counts
         counts["transitions"] += len(output.stitched) + sum(map(len, output.alone.values()))
-        replay_from = max(before.replay_from, min(needed_from(self.place, rules) for rules in self._rules))
+        has_episodes = self._stitcher.has_episodes
+        replay_from = max(
+            before.replay_from, min(needed_from(self.place, rules, has_episodes) for rules in self._rules)
+        )
         # Rules are dropped once later ones have been in force since before anything that a rebuild reads.
         first = max((n for n, rules in enumerate(self._rules) if rules.since + rules.window < replay_from), default=0)
         return ShardProgress(self.number, self.place, replay_from, self._rules[first:], dict(counts), self._recent())

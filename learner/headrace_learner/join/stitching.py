@@ -6,6 +6,7 @@ What comes out depends only on when each piece arrived in the log, and not on wh
 import heapq
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -13,7 +14,10 @@ from headrace_learner.join.cache import JoinCache, Names, Queue, Table
 from headrace_learner.join.output import Output
 from headrace_learner.join.rows import Rows
 from headrace_learner.join.timing import period, slack
-from headrace_schemas.decisions import SHARDS, Piece, Rules, Tick, Unjoined
+from headrace_schemas.decisions import SHARDS, Piece, Rules, Tick, Unjoined, shard_of
+
+# Stitching moves in steps of this many milliseconds, so that a steady stream makes few entries in the queues.
+_BEAT = 100
 
 
 class _Episode(Struct, array_like=True):
@@ -29,7 +33,7 @@ class StitcherState(Struct):
     stitched: int = 0
     forwarded: list[int] = field(default_factory=lambda: [0] * SHARDS)
     """For each shard, the time through which it has forwarded."""
-    ripening: list[int] = field(default_factory=lambda: [0, 0])
+    ripening: list[list[int]] = field(default_factory=lambda: [[0, 0] for _ in range(SHARDS)])
     quietening: list[int] = field(default_factory=lambda: [0, 0])
 
 
@@ -37,12 +41,22 @@ class Stitcher:
     def __init__(self, cache: JoinCache, prefix: bytes, state: StitcherState, rows: Rows, output: Output) -> None:
         self._state, self._rows, self._output = state, rows, output
         self._episodes = Table(cache, prefix + b"e", _Episode)
-        self._ripening = Queue(cache, prefix + b"r", Names, state.ripening)
+        # One for each shard that forwards, so that each is in the order of time.
+        self._ripening = [
+            Queue(cache, prefix + b"r" + bytes([n]), Names, ends) for n, ends in enumerate(state.ripening)
+        ]
         self._quietening = Queue(cache, prefix + b"q", Names, state.quietening)
-        self.tables = self._episodes, self._ripening.table, self._quietening.table
+        self.tables: list[Table[Any]] = [
+            self._episodes,
+            *(queue.table for queue in (*self._ripening, self._quietening)),
+        ]
+
+    @property
+    def has_episodes(self) -> bool:
+        return any(end for _, end in self._state.ripening)
 
     def take(self, pieces: list[Piece]) -> None:
-        due: dict[int, dict[str, None]] = {}
+        due: dict[tuple[int, int], dict[str, None]] = {}
         for piece in pieces:
             if len(piece.data) not in ((self._rows.step_bytes,) if piece.id else (0, self._rows.observation_bytes)):
                 self._output.refuse(
@@ -51,10 +65,9 @@ class Stitcher:
                 continue
             episode = self._episodes.changed[piece.episode] = self._episodes.get(piece.episode) or _Episode([])
             episode.waiting.append(piece)
-            # Rounded up, so that a slow trickle of pieces makes fewer entries.
-            due.setdefault(-(-piece.arrived // 100) * 100, {})[piece.episode] = None
-        for time, names in due.items():
-            self._ripening.push(Names(time, list(names)))
+            due.setdefault((shard_of(piece.id or piece.episode), _beat(piece.arrived)), {})[piece.episode] = None
+        for (source, time), names in due.items():
+            self._ripening[source].push(Names(time, list(names)))
 
     def advance(self, tick: Tick, now: int, rules: Rules) -> Iterator[int]:
         """Stitch as far as every shard has forwarded. Yields how much work was done, wherever a commit may come."""
@@ -62,22 +75,22 @@ class Stitcher:
         for closed in tick.closed:
             if 0 <= closed.shard < SHARDS:
                 state.forwarded[closed.shard] = max(state.forwarded[closed.shard], min(closed.through, now))
-        through = min(state.forwarded) - slack(rules)
-        while (due := min(self._ripening.first_time, self._quietening.first_time + rules.quiet)) <= through:
-            if through <= state.stitched:
+        return self.stitch_through((min(state.forwarded) - slack(rules)) // _BEAT * _BEAT, rules)
+
+    def stitch_through(self, through: int, rules: Rules) -> Iterator[int]:
+        """At each yield, all that is due by `stitched` has been done, and nothing else."""
+        state, quiet = self._state, _beat(rules.quiet)
+        while True:
+            due = min(self._quietening.first_time + quiet, *(queue.first_time for queue in self._ripening))
+            if (time := max(state.stitched + _BEAT, due)) > through:
                 break
-            state.stitched = time = max(state.stitched + 1, int(due))
-            names: dict[str, None] = {}
-            while self._ripening.first_time <= time:
-                names |= dict.fromkeys(self._ripening.pop().names)
-            if held := [name for name in names if self._stitch(name, time, rules)]:
+            state.stitched = time = int(time)
+            ripe = dict.fromkeys(name for queue in self._ripening for name in _names_due(queue, time))
+            if held := [name for name in ripe if self._stitch(name, time, rules)]:
                 self._quietening.push(Names(time, held))
-            work = len(names)
-            while self._quietening.first_time + rules.quiet <= time:
-                for name in self._quietening.pop().names:
-                    self._stitch(name, time, rules)
-                    work += 1
-            yield work
+            for name in (silent := _names_due(self._quietening, time - quiet)):
+                self._stitch(name, time, rules)
+            yield len(ripe) + len(silent)
         state.stitched = max(state.stitched, through)
 
     def _stitch(self, name: str, through: int, rules: Rules) -> bool:
@@ -89,7 +102,7 @@ class Stitcher:
             if episode.held and piece.arrived - episode.heard > rules.quiet:
                 self._go_quiet(episode)
             self._follow(episode, piece, rules)
-        if quiet := bool(episode.held) and through - episode.heard >= rules.quiet:
+        if quiet := bool(episode.held) and through >= _beat(episode.heard) + _beat(rules.quiet):
             self._go_quiet(episode)
         if ripe or quiet:
             self._episodes.changed[name] = episode if episode.held or episode.waiting else None
@@ -120,6 +133,17 @@ class Stitcher:
         else:
             episode.index, episode.began = 0, piece.arrived
         episode.held, episode.heard = piece if piece.id else None, max(episode.heard, piece.arrived)
+
+
+def _beat(time: int) -> int:
+    return -(-time // _BEAT) * _BEAT
+
+
+def _names_due(queue: Queue[Names], time: int) -> list[str]:
+    names = []
+    while queue.first_time <= time:
+        names += queue.pop().names
+    return names
 
 
 def _take_in_order(episode: _Episode, through: int, slack: int) -> list[Piece]:

@@ -4,8 +4,21 @@ from headrace_schemas.decisions import Place, Rules
 
 # Each shard's clock is its own broker's.
 _CLOCK_MARGIN = 60_000
+_MOST_TICK_INTERVAL, _TICK_MARGIN = 5000, 2000
 _MOST_SLACK = 10_000
 _LEAST_PERIOD = 3_600_000
+
+
+def tick_interval(rules: Rules) -> int:
+    return min(rules.window // 10, _MOST_TICK_INTERVAL)
+
+
+def grace(gap: int, rules: Rules) -> int:
+    """How long windows stay open after the log has had no message for `gap`.
+
+    Ticks leave no such gap, so either no joiner ran or Kafka was away. Then rewards are waiting in agents' spools.
+    """
+    return min(gap, _MOST_SLACK) if gap > tick_interval(rules) + _TICK_MARGIN else 0
 
 
 def slack(rules: Rules) -> int:
@@ -18,10 +31,11 @@ def period(rules: Rules) -> int:
     return max(_LEAST_PERIOD, 4 * rules.quiet)
 
 
-def needed_from(place: Place, rules: Rules) -> int:
+def needed_from(place: Place, rules: Rules, has_episodes: bool) -> int:
     """Open windows need the ids remembered as they opened. Open episodes need their period, and the one before."""
     oldest_period = (place.stitched - 2 * rules.quiet) // period(rules) - 1
-    return min(place.closed - rules.memory, oldest_period * period(rules) - 2 * rules.quiet) - _CLOCK_MARGIN
+    stitching = oldest_period * period(rules) - 2 * rules.quiet if has_episodes else place.stitched
+    return min(place.closed - rules.memory, stitching) - _CLOCK_MARGIN
 
 
 def reach_back(rules: Rules) -> int:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from headrace_learner.join.cache import JoinCache, Names, Queue, Table
 from headrace_learner.join.output import Output
 from headrace_learner.join.rows import Rows
+from headrace_learner.join.timing import grace
 from headrace_schemas.decisions import Decided, Ending, Events, Outcome, Piece, Rules, Unjoined
 from headrace_schemas.errors import MalformedError
 
@@ -20,8 +21,8 @@ class _Window(Struct, array_like=True, gc=False):
     opened: int
     """0 while only outcomes have come."""
     forget_at: int
-    outcomes: dict[str, tuple[int, float | bytes]]
-    """By id: the sender's time, and a reward or an applied action."""
+    outcomes: dict[str, tuple[int, float | bytes | None]]
+    """By id: the sender's time, and a reward, an applied action, or None if it was late."""
     retry: bytes | None = None
     """The newest step that came again under this id."""
 
@@ -38,6 +39,9 @@ class _Arrivals(Struct, array_like=True):
 
 class WindowsState(Struct):
     closed: int = 0
+    clock: int = 0
+    """The log's, but for the grace after a gap, when it stands still."""
+    held_until: int = 0
     waiting: list[int] = field(default_factory=lambda: [0, 0])
     remembered: list[int] = field(default_factory=lambda: [0, 0])
 
@@ -50,31 +54,46 @@ class Windows:
         self._remembered = Queue(cache, prefix + b"m", Names, state.remembered)
         self.tables = self._windows, self._waiting.table, self._remembered.table
 
-    def advance(self, now: int, rules: Rules) -> Iterator[int]:
+    def move_clock(self, before: int, now: int, rules: Rules) -> None:
+        """The log's clock has gone from `before` to `now`."""
+        state, held = self._state, grace(now - before, rules)
+        if held and self._waiting.first_time + rules.window < now + held:
+            state.clock, state.held_until = max(state.clock, min(now, state.held_until)), now + held
+        elif now >= state.held_until:
+            state.clock = now
+
+    def advance(self, rules: Rules) -> Iterator[int]:
         """Close what is due. Yields how much work was done, wherever a commit may come."""
-        through = now - rules.window - 1
-        while (time := self._waiting.first_time) <= through:
-            work = 0
-            while self._waiting.first_time == time:
-                work += self._close(self._waiting.pop(), rules)
-            self._state.closed = int(time)
-            yield work
-        self._state.closed = max(self._state.closed, through)
+        now = self._state.clock
+        yield from self.close_through(now - rules.window - 1, rules)
         while self._remembered.first_time <= now:
             for name in (names := self._remembered.pop().names):
                 if (window := self._windows.get(name)) and self._forgotten(window, now):
                     self._windows.changed[name] = None
             yield len(names)
 
+    def close_through(self, through: int, rules: Rules) -> Iterator[int]:
+        while (time := self._waiting.first_time) <= through:
+            work = 0
+            while self._waiting.first_time == time:
+                work += self._close(self._waiting.pop(), rules)
+            self._state.closed = max(self._state.closed, int(time))
+            yield work
+        self._state.closed = max(self._state.closed, through)
+
     def take(self, events: Events, now: int, rules: Rules) -> None:
         forget_at = now + rules.memory
         fresh = [decision for decision in events.decisions if self._open(decision, events.agent, now, forget_at)]
-        early = [outcome for outcome in events.outcomes if self._attach(outcome, events.agent, now, forget_at)]
+        early = [outcome for outcome in events.outcomes if self._attach(outcome, events.agent, now, rules)]
         self._output.counts["decisions"] += len(fresh)
         if fresh or early or events.endings:
             self._waiting.push(_Arrivals(now, events.agent, fresh, early, events.endings))
         if names := [decision.id for decision in events.decisions] + [outcome.decision for outcome in early]:
             self._remembered.push(Names(forget_at, names))
+
+    def _when(self, sent_micros: int, now: int) -> int:
+        """An event counts as of its arrival. While windows are held, it may have been sent at any time in the gap."""
+        return min(max(sent_micros // 1000, self._state.clock), now)
 
     def _find(self, name: str, now: int, forget_at: int) -> _Window:
         window = self._windows.get(name)
@@ -95,7 +114,7 @@ class Windows:
                 Unjoined("malformed", reason, self._output.shard, decision.id[:200], sender=agent[:200])
             )
             return False
-        window = self._find(decision.id, now, forget_at)
+        window = self._find(decision.id, self._when(self._rows.time(decision.step), now), forget_at)
         window.forget_at = forget_at
         if not window.opened:
             window.opened = now
@@ -105,9 +124,9 @@ class Windows:
             window.retry = max(window.retry or decision.step, decision.step, key=self._rows.time)
         return False
 
-    def _attach(self, outcome: Outcome, agent: str, now: int, forget_at: int) -> bool:
+    def _attach(self, outcome: Outcome, agent: str, now: int, rules: Rules) -> bool:
         """Returns whether the outcome is new, and has come before its decision."""
-        output = self._output
+        output, when, forget_at = self._output, self._when(outcome.time, now), now + rules.memory
         try:
             value = outcome.reward if outcome.applied is None else self._rows.pack_action(outcome.applied)
             if value is None or (outcome.applied is not None and outcome.reward is not None):
@@ -115,7 +134,7 @@ class Windows:
         except MalformedError as error:
             output.refuse_outcome(Unjoined("malformed", str(error), output.shard), outcome, agent)
             return False
-        window = self._find(outcome.decision, now, forget_at)
+        window = self._find(outcome.decision, when, forget_at)
         if outcome.id in window.outcomes:
             output.counts["duplicates"] += 1
             return False
@@ -127,8 +146,9 @@ class Windows:
         output.counts["rewards"] += outcome.reward is not None
         if not window.opened:
             window.forget_at = forget_at
-        elif window.opened <= self._state.closed:
-            output.longest_delay = max(output.longest_delay, delay := now - window.opened)
+        elif window.opened <= self._state.closed or when > window.opened + rules.window:
+            window.outcomes[outcome.id] = outcome.time, None
+            output.longest_delay = max(output.longest_delay, delay := max(when - window.opened, 1))
             late = Unjoined("late", "its decision's window had closed", output.shard, delay_seconds=delay / 1000)
             output.refuse_outcome(late, outcome, agent)
         return not window.opened
@@ -143,7 +163,8 @@ class Windows:
                 output.pieces.append(Piece(decision.episode, decision.id, arrivals.time, rows.time(step), step))
         output.counts["closed"] += len(arrivals.decisions)
         for outcome in arrivals.early:
-            if not ((window := self._windows.get(outcome.decision)) and window.opened):
+            window = self._windows.get(outcome.decision)
+            if not (window and 0 < window.opened <= arrivals.time + rules.window):
                 unmatched = Unjoined("unmatched", "no decision with this id is known", output.shard)
                 output.refuse_outcome(unmatched, outcome, arrivals.agent)
         for ending in arrivals.endings:
@@ -165,7 +186,7 @@ class Windows:
         for _, value in sorted(window.outcomes.values(), key=itemgetter(0)):
             if isinstance(value, bytes):
                 applied = value
-            else:
+            elif value is not None:
                 rewards.append(value)
         if not rewards:
             self._output.counts["defaulted"] += 1

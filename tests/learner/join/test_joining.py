@@ -1,6 +1,7 @@
 """Real joiners, on a real broker."""
 
 import shutil
+import time
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ from headrace_agents import HeadraceError
 from headrace_learner.join.progress import Progress
 from headrace_schemas.plain import episode_number
 from tests.long.joiners import check_ledger, transitions_of
+from tests.support.loop import Loop
 from tests.support.waiting import wait_until
 
 
@@ -19,10 +21,6 @@ def seen(number):
 
 def rewards_of(steps):
     return sorted(zip(steps["observation"][:, 0].tolist(), steps["reward"].tolist(), strict=True))
-
-
-def counts(loop):
-    return Progress.read(loop.cluster, loop.topics).counts
 
 
 def test_rewards_out_of_order(loop):
@@ -142,6 +140,23 @@ def test_a_damaged_cache_is_rebuilt_and_a_learners_joiner_that_dies_is_replaced(
     [joiner] = learner.children()
     loop.stop()
     assert not joiner.is_running()
+
+
+def test_a_reward_sent_in_time_counts_after_kafka_was_away_for_longer_than_the_window(own_broker, tmp_path):
+    with Loop(tmp_path, own_broker.bootstrap_servers) as loop:
+        loop.configure(rewards={"window_seconds": 4})
+        loop.start()
+        agent = loop.agent()
+        loop.until(lambda _: Progress.read(loop.cluster, loop.topics).shards, "the joiner's first commit")
+        decision, closes_at = agent.decide(seen(1)), time.monotonic() + 4
+        agent.flush()
+        own_broker.child.process.kill()
+        agent.reward(decision.id, 7)
+        own_broker.stop()
+        wait_until(lambda: time.monotonic() > closes_at, "the window to pass")
+        own_broker.start()
+        loop.until(lambda status: status.stored == 1, "the step")
+        assert rewards_of(loop.stored_steps()) == [(1, 7)]
 
 
 def test_with_two_joiners_killed_at_random_each_decision_becomes_one_transition(loop):

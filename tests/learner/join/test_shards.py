@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from headrace_learner.join import windows
@@ -13,7 +13,7 @@ from headrace_learner.join.progress import Progress
 from headrace_learner.settings import RewardSettings
 from headrace_schemas.decisions import SHARDS, Decided, Ending, JoinProgress, Outcome
 from headrace_schemas.records import now_micros
-from tests.support.shards import Bench, decided
+from tests.support.shards import START, Bench, decided
 
 HOUR = 3600
 
@@ -53,6 +53,7 @@ def test_rewards_combine_and_first_goes_by_the_senders_clock(make, combine, comb
 def test_a_window_includes_its_last_millisecond_and_closes_on_an_idle_stream(make):
     bench = make()
     bench.send(0, decided(1), decided(2))
+    bench.settle(10)
     bench.send(10, reward(1, 1))
     bench.settle(10)
     assert not bench.rewards
@@ -77,6 +78,21 @@ def test_a_reward_without_a_decision_is_reported_and_still_counts_if_the_decisio
     bench.send(500, decided(1))
     bench.settle(511)
     assert bench.rewards == [(1, 3)]
+
+
+def test_rewards_that_were_sent_in_time_count_although_kafka_was_away(make):
+    """Kafka is away from second 1 to 7,200. The joiner is back first, and the agent's spool a moment later."""
+    bench = make()
+    bench.send(0, decided(1), decided(2), decided(3))
+    bench.settle(1)
+    for seconds in (7200, 7201, 7202):
+        bench.settle(seconds, ticking=False)
+    bench.restart(lose_disk=True)
+    spooled = [reward(number, 5, time=1000 * (START + 1000 * sent)) for number, sent in [(1, 9), (2, 11)]]
+    bench.send(7203, decided(3), *spooled)
+    bench.settle(7215)
+    assert bench.rewards == [(1, 5), (2, 0), (3, 0)]
+    assert [(record.kind, record.delay_seconds) for record in bench.unjoined] == [("late", 11)]
 
 
 def test_an_id_is_a_retry_for_as_long_as_it_is_remembered(make):
@@ -156,12 +172,14 @@ def test_an_endless_episode_is_cut_each_hour_so_that_a_rebuild_reads_only_the_la
 def test_a_new_window_applies_to_open_decisions_and_repeats_no_closed_one(make, window, rewards):
     bench = make()
     bench.send(0, decided(1))
+    bench.settle(8)
     bench.send(8, decided(2))
     bench.settle(12)
     bench.rules = RewardSettings(window_seconds=window).rules()
     for seconds in (12, 50, 60, 200):
         bench.restart(lose_disk=True)
-        bench.send(seconds, *[reward(2, 7)] * (seconds == 50))
+        if seconds == 50:
+            bench.send(seconds, reward(2, 7))
         bench.settle(seconds)
     assert bench.rewards == rewards
 
@@ -250,7 +268,7 @@ def naive_twin(events):
     return sorted((int(name[1:]), total) for name, total in totals.items()), sorted(steps), sorted(unjoined)
 
 
-@settings(max_examples=25)
+@settings(max_examples=150, phases=[Phase.generate])
 @given(st.integers(0, 2**32), st.sampled_from([0, 0.02, 0.15]))
 def test_the_joiner_agrees_with_a_naive_twin_whatever_its_pace_and_crashes(seed, busyness):
     """With a busyness of 0, it first runs when the whole history is a backlog."""
