@@ -108,7 +108,7 @@ def override(packer: Packer | None, decision_id: object, action: object) -> Outc
     values = checks.array("action", action, None)
     if not (0 < values.size <= MAX_ACTION_VALUES and np.isfinite(values).all()):
         raise checks.refuse("action", f"an integer, or 1 to {MAX_ACTION_VALUES:,} finite numbers", action)
-    whole = not values.ndim and values.dtype.kind != "f" and abs(int(values)) < 2**31
+    whole = not values.ndim and values == int(values) and abs(int(values)) < 2**31
     applied = int(values) if whole else values.astype(float).ravel().tolist()
     return Outcome(checks.name("decision_id", decision_id), os.urandom(8).hex(), now_micros(), None, applied)
 

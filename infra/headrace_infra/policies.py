@@ -10,6 +10,7 @@ from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.reading import PartitionReader, decode_or_skip, newest_record, offset_of
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import Manifest, PolicyVersion, Rollout, VersionRef
+from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
 
 PART_BYTES = 800_000
@@ -70,6 +71,12 @@ def read_version(cluster: Cluster, topics: Topics, version: int | None = None) -
         if (rollout := newest_record(cluster, topics.rollout, Rollout)) and rollout.live.version:
             return fetch(reader, rollout.live)
     raise HeadraceError(f"no version of {topics.name!r} has been published yet")
+
+
+def published_spaces(cluster: Cluster, topics: Topics) -> Spaces | None:
+    with PartitionReader(cluster, topics.policies) as reader:
+        found = reader.newest(PolicyVersion)
+    return found[0].manifest.spaces if found else None
 
 
 def locate(reader: PartitionReader, version: int) -> VersionRef:

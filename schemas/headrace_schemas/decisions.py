@@ -66,7 +66,7 @@ class Tick(Struct, frozen=True):
 
 
 class Unjoined(Struct, frozen=True):
-    kind: Literal["late", "unmatched", "unordered", "malformed"]
+    kind: Literal["late", "unmatched", "unordered", "stray", "malformed"]
     reason: str
     shard: int
     decision: str | None = None
@@ -94,9 +94,11 @@ class Rules(Struct, frozen=True):
 
 
 class Recent(Struct, frozen=True):
+    since: int = 0
     rewards: int = 0
     late: int = 0
     unmatched: int = 0
+    malformed: int = 0
     longest_delay: int = 0
 
 

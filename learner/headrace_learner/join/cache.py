@@ -142,6 +142,10 @@ class Queue(Generic[TimedT]):
         self.table, self._ends = Table(cache, prefix, kind), ends
         self._look()
 
+    @property
+    def empty(self) -> bool:
+        return self._first is None
+
     def push(self, item: TimedT) -> None:
         self.table.changed[f"{self._ends[1]:016x}"] = item
         self._ends[1] += 1

@@ -12,7 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message,
 from msgspec.structs import replace
 from opentelemetry.trace import SpanContext
 
-from headrace_infra import telemetry
+from headrace_infra import policies, telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
 from headrace_infra.provision import create_topics, describe_topic
 from headrace_infra.reading import offset_of
@@ -21,7 +21,7 @@ from headrace_learner.join.commit import Committer
 from headrace_learner.join.progress import committed_progress
 from headrace_learner.join.rows import Rows
 from headrace_learner.join.shard import Shard, prefix_of
-from headrace_learner.join.timing import tick_interval
+from headrace_learner.join.timing import IDLE_TICK_INTERVAL, tick_interval
 from headrace_learner.settings import Settings
 from headrace_learner.training.topic_watch import TopicWatch
 from headrace_schemas.decisions import SHARDS, Place, ShardProgress
@@ -40,10 +40,7 @@ class Joiner:
 
     def __init__(self, settings: Settings, folder: Path, member: str, hurry: bool = False) -> None:
         self._cluster, self._topics = Cluster(settings.kafka.bootstrap_servers), settings.topics
-        self._rules, spaces = settings.rewards.rules(), settings.spaces.resolve()
-        self._rows = Rows(spaces)
-        self._most_work = min(_WORK, _WORK_BYTES // self._rows.step_bytes)
-        self._tick_seconds = 0.0 if hurry else tick_interval(self._rules) / 1000
+        self._rules, self._hurry = settings.rewards.rules(), hurry
         self._shards: dict[int, Shard] = {}
         self._links: list[SpanContext] = []
         self._work, self._ticked_at, self._assigned = 0, -math.inf, False
@@ -52,6 +49,10 @@ class Joiner:
         with ExitStack() as stack:
             self._cache = stack.enter_context(closing(JoinCache(folder)))
             create_topics(self._cluster, self._topics, settings.kafka.partitions, settings.kafka.retention_days, True)
+            # Agents go by the published spaces. Those in the file may be an edit that the learner has refused.
+            spaces = policies.published_spaces(self._cluster, self._topics) or settings.spaces.resolve()
+            self._rows = Rows(spaces)
+            self._most_work = min(_WORK, _WORK_BYTES // self._rows.step_bytes)
             self._topic_id = describe_topic(self._cluster.admin(), self._topics.decisions).id
             self._topic_watch = TopicWatch(self._cluster, [self._topics.decisions, self._topics.joins])
             committer = Committer(self._cluster, self._topics, spaces, member, self._topic_id)
@@ -82,7 +83,9 @@ class Joiner:
             if (message := self._consumer.poll(max(0.0, _COMMIT_SECONDS - elapsed))) is None:
                 break
             self._handle(message)
-        tick = time.monotonic() - self._ticked_at >= self._tick_seconds
+        idle = all(shard.idle for shard in self._shards.values())
+        interval = IDLE_TICK_INTERVAL if idle else tick_interval(self._rules)
+        tick = self._hurry or time.monotonic() - self._ticked_at >= interval / 1000
         if tick or any(shard.output.waiting for shard in self._shards.values()):
             self._commit(tick)
 

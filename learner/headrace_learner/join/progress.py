@@ -48,7 +48,7 @@ class Progress:
     @property
     def counts(self) -> dict[str, int]:
         counts = sum((Counter(shard.counts) for shard in self.shards.values()), Counter[str]())
-        rare = {name: counts[name] for name in ("unordered", "malformed", "missed") if counts[name]}
+        rare = {name: counts[name] for name in ("unordered", "stray", "malformed", "missed") if counts[name]}
         return {name: counts[name] for name in _SHOWN} | {"open": counts["decisions"] - counts["closed"]} | rare
 
     def alerts(self, watching_since: int) -> dict[str, str | None]:
@@ -57,7 +57,7 @@ class Progress:
         rewards, late, unmatched = (
             sum(getattr(part, name) for part in recent) for name in ("rewards", "late", "unmatched")
         )
-        alerts: dict[str, str | None] = dict.fromkeys(("late", "unmatched", "missed", "silent"))
+        alerts: dict[str, str | None] = dict.fromkeys(("late", "unmatched", "malformed", "missed", "silent"))
         if late + unmatched >= max(_ALARMING_COUNT, _ALARMING_SHARE * rewards):
             rules = next(iter(self.shards.values())).rules[-1]
             if late:
@@ -71,6 +71,8 @@ class Progress:
                     f"{_share(unmatched, rewards)} of recent rewards match no decision. Their ids are wrong, or they "
                     f"need a window above rewards.memory_seconds ({rules.memory / 1000:g}). See `headrace rewards`."
                 )
+        if any(part.malformed for part in recent):
+            alerts["malformed"] = "some recent decisions or rewards do not fit this loop. See `headrace rewards`."
         if missed := self.counts.get("missed"):
             alerts["missed"] = (
                 f"Kafka deleted {missed} offsets of decisions before they were joined; raise retention.ms"

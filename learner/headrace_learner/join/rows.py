@@ -2,9 +2,12 @@
 
 import struct
 
+import numpy as np
+
+from headrace_schemas.errors import MalformedError
 from headrace_schemas.plain import plain_action
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import mask_bytes, observation_dtype, step_dtype
+from headrace_schemas.steps import MAX_MAGNITUDE, action_dtype, action_rule, mask_bytes, observation_dtype, step_dtype
 
 _DOUBLE, _LONG = struct.Struct("<d"), struct.Struct("<q")
 
@@ -12,6 +15,7 @@ _DOUBLE, _LONG = struct.Struct("<d"), struct.Struct("<q")
 class Rows:
     def __init__(self, spaces: Spaces) -> None:
         self._action, dtype = spaces.action, step_dtype(spaces)
+        self._action_dtype = action_dtype(spaces)
         self._at = {name: field[1] for name, field in (dtype.fields or {}).items()}
         self._mask_bytes, self.observation_bytes = mask_bytes(spaces), observation_dtype(spaces).itemsize
         self.step_bytes = dtype.itemsize - self.observation_bytes
@@ -27,15 +31,20 @@ class Rows:
         return step[-self.observation_bytes :]
 
     def pack_action(self, action: int | list[float]) -> bytes:
-        """Raises `MalformedError` if it is of the wrong kind or size."""
+        """Raises `MalformedError` if it is of the wrong kind or size, or out of range."""
         listed = [float(action)] if isinstance(action, int) and self._action.type != "discrete" else action
-        return plain_action("applied", listed, self._action)
+        packed = plain_action("applied", listed, self._action)
+        expected, valid = action_rule(self._action, np.frombuffer(packed, self._action_dtype))
+        if not valid.all():
+            raise MalformedError(f"applied: expected {expected}, got {str(action)[:200]}")
+        return packed
 
     def at_time(self, step: bytes, time: int) -> bytes:
         return self._with(step, "event_time", _LONG.pack(time))
 
     def rewarded(self, step: bytes, reward: float, applied: bytes | None) -> bytes:
-        step = self._with(step, "reward", _DOUBLE.pack(reward))
+        """A sum beyond what the learner takes is held at the limit."""
+        step = self._with(step, "reward", _DOUBLE.pack(max(-MAX_MAGNITUDE, min(reward, MAX_MAGNITUDE))))
         return step if applied is None else self._with(step, "applied", applied)
 
     def continued(self, step: bytes, index: int, following: bytes, truncated: bool) -> bytes:

@@ -22,7 +22,8 @@ from headrace_schemas.decisions import Events, Forwarded, Place, Recent, Rules, 
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.records import decode
 
-_RECENT_REWARDS = 200
+_RECENT_REWARDS, _RECENT_MILLISECONDS = 200, 1_800_000
+_RECENT_COUNTS = ("rewards", "late", "unmatched", "malformed")
 _KINDS: tuple[type[Events | Forwarded | Tick], ...] = Events, Forwarded, Tick
 
 
@@ -67,6 +68,11 @@ class Shard:
     @property
     def place(self) -> Place:
         return self._state.place
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing here waits for time to pass."""
+        return self._windows.idle and self._stitcher.idle
 
     @property
     def forwarded_through(self) -> int:
@@ -137,8 +143,9 @@ class Shard:
         return chain.from_iterable([table.take_changes() for table in tables])
 
     def _recent(self) -> tuple[Recent, ...]:
-        *older, newest = self.committed.recent or (Recent(),)
-        if newest.rewards >= _RECENT_REWARDS:
-            older, newest = [newest], Recent()
-        added = {name: getattr(newest, name) + self.output.counts[name] for name in ("rewards", "late", "unmatched")}
-        return *older, Recent(**added, longest_delay=max(newest.longest_delay, self.output.longest_delay))
+        now = self._state.clock
+        *older, newest = self.committed.recent or (Recent(now),)
+        if newest.rewards >= _RECENT_REWARDS or now - newest.since >= _RECENT_MILLISECONDS:
+            older, newest = [newest], Recent(now)
+        added = {name: getattr(newest, name) + self.output.counts[name] for name in _RECENT_COUNTS}
+        return *older, replace(newest, **added, longest_delay=max(newest.longest_delay, self.output.longest_delay))

@@ -29,10 +29,16 @@ class _Episode(Struct, array_like=True):
     heard: int = 0
 
 
+class _Pieces(Struct, array_like=True):
+    time: int
+    pieces: list[Piece]
+
+
 class StitcherState(Struct):
     stitched: int = 0
     forwarded: list[int] = field(default_factory=lambda: [0] * SHARDS)
     """For each shard, the time through which it has forwarded."""
+    arriving: list[list[int]] = field(default_factory=lambda: [[0, 0] for _ in range(SHARDS)])
     ripening: list[list[int]] = field(default_factory=lambda: [[0, 0] for _ in range(SHARDS)])
     quietening: list[int] = field(default_factory=lambda: [0, 0])
 
@@ -42,32 +48,41 @@ class Stitcher:
         self._state, self._rows, self._output = state, rows, output
         self._episodes = Table(cache, prefix + b"e", _Episode)
         # One for each shard that forwards, so that each is in the order of time.
-        self._ripening = [
-            Queue(cache, prefix + b"r" + bytes([n]), Names, ends) for n, ends in enumerate(state.ripening)
-        ]
+        self._arriving = [Queue(cache, prefix + b"p%c" % n, _Pieces, ends) for n, ends in enumerate(state.arriving)]
+        self._ripening = [Queue(cache, prefix + b"r%c" % n, Names, ends) for n, ends in enumerate(state.ripening)]
         self._quietening = Queue(cache, prefix + b"q", Names, state.quietening)
-        self.tables: list[Table[Any]] = [
-            self._episodes,
-            *(queue.table for queue in (*self._ripening, self._quietening)),
-        ]
+        self._queues: list[Queue[Any]] = [*self._arriving, *self._ripening]
+        self.tables: list[Table[Any]] = [self._episodes, *(queue.table for queue in (*self._queues, self._quietening))]
 
     @property
     def has_episodes(self) -> bool:
-        return any(end for _, end in self._state.ripening)
+        return any(end for _, end in self._state.arriving)
+
+    @property
+    def idle(self) -> bool:
+        return all(queue.empty for queue in (*self._queues, self._quietening))
 
     def take(self, pieces: list[Piece]) -> None:
-        due: dict[tuple[int, int], dict[str, None]] = {}
+        groups: dict[tuple[int, int], list[Piece]] = {}
         for piece in pieces:
-            if len(piece.data) not in ((self._rows.step_bytes,) if piece.id else (0, self._rows.observation_bytes)):
+            if len(piece.data) in ((self._rows.step_bytes,) if piece.id else (0, self._rows.observation_bytes)):
+                groups.setdefault((shard_of(piece.id or piece.episode), _beat(piece.arrived)), []).append(piece)
+            else:
                 self._output.refuse(
                     Unjoined("malformed", "a piece does not fit this loop's spaces", self._output.shard)
                 )
-                continue
-            episode = self._episodes.changed[piece.episode] = self._episodes.get(piece.episode) or _Episode([])
-            episode.waiting.append(piece)
-            due.setdefault((shard_of(piece.id or piece.episode), _beat(piece.arrived)), {})[piece.episode] = None
-        for (source, time), names in due.items():
-            self._ripening[source].push(Names(time, list(names)))
+        for (source, time), group in groups.items():
+            self._arriving[source].push(_Pieces(time, group))
+
+    def _admit(self, through: int) -> None:
+        """An episode gets its pieces only as they come near, so a backlog never piles up in one value."""
+        for arriving, ripening in zip(self._arriving, self._ripening, strict=True):
+            while arriving.first_time <= through:
+                group = arriving.pop()
+                for piece in group.pieces:
+                    episode = self._episodes.changed[piece.episode] = self._episodes.get(piece.episode) or _Episode([])
+                    episode.waiting.append(piece)
+                ripening.push(Names(group.time, list(dict.fromkeys(piece.episode for piece in group.pieces))))
 
     def advance(self, tick: Tick, now: int, rules: Rules) -> Iterator[int]:
         """Stitch as far as every shard has forwarded. Yields how much work was done, wherever a commit may come."""
@@ -81,10 +96,11 @@ class Stitcher:
         """At each yield, all that is due by `stitched` has been done, and nothing else."""
         state, quiet = self._state, _beat(rules.quiet)
         while True:
-            due = min(self._quietening.first_time + quiet, *(queue.first_time for queue in self._ripening))
+            due = min(self._quietening.first_time + quiet, *(queue.first_time for queue in self._queues))
             if (time := max(state.stitched + _BEAT, due)) > through:
                 break
             state.stitched = time = int(time)
+            self._admit(time + _beat(slack(rules)))
             ripe = dict.fromkeys(name for queue in self._ripening for name in _names_due(queue, time))
             if held := [name for name in ripe if self._stitch(name, time, rules)]:
                 self._quietening.push(Names(time, held))
@@ -116,11 +132,12 @@ class Stitcher:
 
     def _follow(self, episode: _Episode, piece: Piece, rules: Rules) -> None:
         held, output = episode.held, self._output
+        if not piece.id and (not held or piece.time < held.time):
+            reason = f"episode {piece.episode[:200]!r} was not open at the time of its ending"
+            return output.refuse(Unjoined("stray", reason, output.shard, time=piece.time))
         if held and piece.time < held.time:
-            if piece.id:  # An ending from the past is one that was sent again.
-                reason = f"later steps of episode {piece.episode[:200]!r} had been stitched already"
-                output.refuse(Unjoined("unordered", reason, output.shard, piece.id[:200], time=piece.time))
-            return
+            reason = f"later steps of episode {piece.episode[:200]!r} had been stitched already"
+            return output.refuse(Unjoined("unordered", reason, output.shard, piece.id[:200], time=piece.time))
         if held and not piece.id:
             row = self._rows.ended(held.data, episode.index, piece.data, not piece.truncated, piece.truncated)
             output.stitched.append(row)
@@ -133,6 +150,7 @@ class Stitcher:
         else:
             episode.index, episode.began = 0, piece.arrived
         episode.held, episode.heard = piece if piece.id else None, max(episode.heard, piece.arrived)
+        return None
 
 
 def _beat(time: int) -> int:

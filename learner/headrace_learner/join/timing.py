@@ -4,19 +4,20 @@ from headrace_schemas.decisions import Place, Rules
 
 # Each shard's clock is its own broker's.
 _CLOCK_MARGIN = 60_000
-_MOST_TICK_INTERVAL, _TICK_MARGIN = 5000, 2000
+_LEAST_TICK_INTERVAL, IDLE_TICK_INTERVAL, _TICK_MARGIN = 200, 5000, 2000
 _MOST_SLACK = 10_000
 _LEAST_PERIOD = 3_600_000
 
 
 def tick_interval(rules: Rules) -> int:
-    return min(rules.window // 10, _MOST_TICK_INTERVAL)
+    return min(max(rules.window // 10, _LEAST_TICK_INTERVAL), IDLE_TICK_INTERVAL)
 
 
 def grace(gap: int, rules: Rules) -> int:
     """How long windows stay open after the log has had no message for `gap`.
 
-    Ticks leave no such gap, so either no joiner ran or Kafka was away. Then rewards are waiting in agents' spools.
+    Ticks leave no such gap while a window is open, so either no joiner ran or Kafka was away.
+    Then rewards are waiting in agents' spools.
     """
     return min(gap, _MOST_SLACK) if gap > tick_interval(rules) + _TICK_MARGIN else 0
 

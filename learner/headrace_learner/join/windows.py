@@ -11,6 +11,7 @@ from headrace_learner.join.rows import Rows
 from headrace_learner.join.timing import grace
 from headrace_schemas.decisions import Decided, Ending, Events, Outcome, Piece, Rules, Unjoined
 from headrace_schemas.errors import MalformedError
+from headrace_schemas.steps import FINITE, MAX_MAGNITUDE
 
 MAX_OUTCOMES = 1000
 
@@ -21,8 +22,8 @@ class _Window(Struct, array_like=True, gc=False):
     opened: int
     """0 while only outcomes have come."""
     forget_at: int
-    outcomes: dict[str, tuple[int, float | bytes | None]]
-    """By id: the sender's time, and a reward, an applied action, or None if it was late."""
+    outcomes: dict[str, tuple[int, float | bytes | None, int]]
+    """By id: the sender's time; a reward, an applied action, or None if it was late; and how long it waits."""
     retry: bytes | None = None
     """The newest step that came again under this id."""
 
@@ -54,6 +55,10 @@ class Windows:
         self._remembered = Queue(cache, prefix + b"m", Names, state.remembered)
         self.tables = self._windows, self._waiting.table, self._remembered.table
 
+    @property
+    def idle(self) -> bool:
+        return self._waiting.empty
+
     def move_clock(self, before: int, now: int, rules: Rules) -> None:
         """The log's clock has gone from `before` to `now`."""
         state, held = self._state, grace(now - before, rules)
@@ -84,11 +89,12 @@ class Windows:
     def take(self, events: Events, now: int, rules: Rules) -> None:
         forget_at = now + rules.memory
         fresh = [decision for decision in events.decisions if self._open(decision, events.agent, now, forget_at)]
-        early = [outcome for outcome in events.outcomes if self._attach(outcome, events.agent, now, rules)]
+        names = [decision.id for decision in events.decisions]
+        early = [outcome for outcome in events.outcomes if self._attach(outcome, events.agent, now, rules, names)]
         self._output.counts["decisions"] += len(fresh)
         if fresh or early or events.endings:
             self._waiting.push(_Arrivals(now, events.agent, fresh, early, events.endings))
-        if names := [decision.id for decision in events.decisions] + [outcome.decision for outcome in early]:
+        if names:
             self._remembered.push(Names(forget_at, names))
 
     def _when(self, sent_micros: int, now: int) -> int:
@@ -114,40 +120,46 @@ class Windows:
                 Unjoined("malformed", reason, self._output.shard, decision.id[:200], sender=agent[:200])
             )
             return False
-        window = self._find(decision.id, self._when(self._rows.time(decision.step), now), forget_at)
+        window = self._find(decision.id, when := self._when(self._rows.time(decision.step), now), forget_at)
         window.forget_at = forget_at
         if not window.opened:
             window.opened = now
+            if window.outcomes:  # A later outcome keeps the id known, but a rebuild would not see the older ones.
+                window.outcomes = {name: kept for name, kept in window.outcomes.items() if kept[2] > when}
             return True
         self._output.counts["duplicates"] += 1
         if window.opened > self._state.closed:
             window.retry = max(window.retry or decision.step, decision.step, key=self._rows.time)
         return False
 
-    def _attach(self, outcome: Outcome, agent: str, now: int, rules: Rules) -> bool:
+    def _attach(self, outcome: Outcome, agent: str, now: int, rules: Rules, remember: list[str]) -> bool:
         """Returns whether the outcome is new, and has come before its decision."""
         output, when, forget_at = self._output, self._when(outcome.time, now), now + rules.memory
         try:
             value = outcome.reward if outcome.applied is None else self._rows.pack_action(outcome.applied)
             if value is None or (outcome.applied is not None and outcome.reward is not None):
                 raise MalformedError("expected either a reward or an applied action")
+            if not abs(outcome.reward or 0) <= MAX_MAGNITUDE:
+                raise MalformedError(f"reward: expected a number that is {FINITE}, got {value}")
         except MalformedError as error:
             output.refuse_outcome(Unjoined("malformed", str(error), output.shard), outcome, agent)
             return False
         window = self._find(outcome.decision, when, forget_at)
-        if outcome.id in window.outcomes:
+        if not window.opened:
+            window.forget_at = forget_at
+            remember.append(outcome.decision)
+        if known := window.outcomes.get(outcome.id):
+            window.outcomes[outcome.id] = *known[:2], forget_at
             output.counts["duplicates"] += 1
             return False
         if len(window.outcomes) >= MAX_OUTCOMES:
             reason = f"expected at most {MAX_OUTCOMES:,} rewards for one decision"
             output.refuse_outcome(Unjoined("malformed", reason, output.shard), outcome, agent)
             return False
-        window.outcomes[outcome.id] = outcome.time, value
+        window.outcomes[outcome.id] = outcome.time, value, forget_at
         output.counts["rewards"] += outcome.reward is not None
-        if not window.opened:
-            window.forget_at = forget_at
-        elif window.opened <= self._state.closed or when > window.opened + rules.window:
-            window.outcomes[outcome.id] = outcome.time, None
+        if window.opened and (window.opened <= self._state.closed or when > window.opened + rules.window):
+            window.outcomes[outcome.id] = outcome.time, None, forget_at
             output.longest_delay = max(output.longest_delay, delay := max(when - window.opened, 1))
             late = Unjoined("late", "its decision's window had closed", output.shard, delay_seconds=delay / 1000)
             output.refuse_outcome(late, outcome, agent)
@@ -183,7 +195,7 @@ class Windows:
         ):
             step = rows.at_time(window.retry, rows.time(step))
         rewards, applied = [], None
-        for _, value in sorted(window.outcomes.values(), key=itemgetter(0)):
+        for _, value, _ in sorted(window.outcomes.values(), key=itemgetter(0)):
             if isinstance(value, bytes):
                 applied = value
             elif value is not None:

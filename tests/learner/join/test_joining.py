@@ -11,7 +11,7 @@ from headrace_agents import HeadraceError
 from headrace_learner.join.progress import Progress
 from headrace_schemas.plain import episode_number
 from tests.long.joiners import check_ledger, transitions_of
-from tests.support.loop import Loop
+from tests.support.loop import SPACES, Loop
 from tests.support.waiting import wait_until
 
 
@@ -110,7 +110,9 @@ def test_a_joiner_whose_disk_and_group_offsets_are_gone_repeats_nothing(loop):
     agent = loop.agent()
     agent.reward(agent.decide(seen(1), id=1).id, 1)
     agent.flush()
+    loop.configure(spaces=SPACES | {"observation": {"type": "box", "shape": [9]}})  # An edit that no learner takes.
     assert loop.here("join", "--until-idle")["open"] == 1
+    loop.configure(spaces=SPACES)
     loop.configure(rewards={"window_seconds": 0.2})
     wait_until(lambda: loop.here("join", "--until-idle")["transitions"], "the window to close")
 

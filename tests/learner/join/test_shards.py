@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from headrace_learner.join import windows
+from headrace_learner.join import stitching, windows
 from headrace_learner.join.progress import Progress
 from headrace_learner.settings import RewardSettings
 from headrace_schemas.decisions import SHARDS, Decided, Ending, JoinProgress, Outcome
@@ -39,6 +39,12 @@ def story(steps):
         steps["truncated"],
     )
     return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def alerts_of(bench):
+    progress = Progress()
+    progress.add(JoinProgress("id", now_micros(), bench.committed))
+    return {key: message for key, message in progress.alerts(0).items() if message}
 
 
 @pytest.mark.parametrize(("combine", "combined"), [("sum", 8), ("first", 2), ("max", 5)])
@@ -127,10 +133,39 @@ def test_what_is_malformed_is_reported_and_stops_nothing(make, monkeypatch):
     bench.send(
         0, Decided("short", None, b"x"), decided(1), Outcome("d1", "a", 0, None, [0.5]), Outcome("d1", "b", 0, None)
     )
-    bench.send(1, *(reward(1, 1, name) for name in "xyz"))
+    bench.send(0, Outcome("d1", "c", 0, None, 3), reward(1, float("nan"), "n"), decided(2))
+    bench.send(1, *(reward(1, 1, name) for name in "xyz"), reward(2, 1e15, "a"), reward(2, 1e15, "b"))
     bench.settle(20)
-    assert bench.rewards == [(1, 2)]
-    assert [record.kind for record in bench.unjoined] == ["malformed"] * 5
+    assert (bench.rewards, bench.steps["applied"].tolist()) == ([(1, 2), (2, 1e15)], [0, 0])
+    assert [record.kind for record in bench.unjoined] == ["malformed"] * 7
+    assert list(alerts_of(bench)) == ["malformed"]
+    for seconds in (2000, 4000):
+        bench.settle(seconds)
+    assert not alerts_of(bench)
+
+
+@pytest.mark.parametrize("lose_disk", [False, True])
+def test_an_early_reward_waits_as_long_as_it_is_itself_remembered(make, lose_disk):
+    bench = make(memory_seconds=100)
+    bench.send(0, reward(1, 1, "old"), reward(1, 10, "repeated"))
+    for seconds in (90, 180, 270):
+        bench.send(seconds, reward(1, 10, "repeated"))
+    bench.send(300, reward(1, 100, "new"), decided(1))
+    bench.settle(301)
+    bench.restart(lose_disk)
+    bench.settle(320)
+    assert bench.rewards == [(1, 110)]
+
+
+def test_a_backlog_of_one_long_episode_is_not_held_in_one_piece(make, monkeypatch):
+    sizes, take = [], stitching._take_in_order
+    monkeypatch.setattr(stitching, "_take_in_order", lambda e, *rest: sizes.append(len(e.waiting)) or take(e, *rest))
+    bench = make()
+    for number in range(500):
+        bench.send(number, decided(number, "plant", time=number))
+    bench.settle(600)
+    assert bench.steps["index"].tolist() == list(range(500))
+    assert max(sizes) <= 12
 
 
 def test_an_episode_is_put_in_order_and_ends_as_it_is_told_or_when_quiet(make):
@@ -147,6 +182,7 @@ def test_an_episode_is_put_in_order_and_ends_as_it_is_told_or_when_quiet(make):
     bench.settle(200)
     assert sorted(story(bench.steps)[5:]) == [(4, 4, 0, 0, 1), (22, 22, 1, 0, 1), (23, 23, 0, 0, 1)]
     assert bench.counts["quiet"] == 3
+    assert [record.reason for record in bench.unjoined] == ["episode 'a' was not open at the time of its ending"]
 
 
 def test_a_decision_from_before_what_is_stitched_is_reported(make):
@@ -185,27 +221,22 @@ def test_a_new_window_applies_to_open_decisions_and_repeats_no_closed_one(make, 
 
 
 def test_many_late_rewards_raise_an_alert_that_names_the_window_that_would_have_caught_them(make):
-    def alerts():
-        progress = Progress()
-        progress.add(JoinProgress("id", now_micros(), bench.committed))
-        return {key: message for key, message in progress.alerts(0).items() if message}
-
     bench = make()
     bench.send(0, *map(decided, range(100)))
     bench.send(1, *(reward(number, 1) for number in range(80)))
     bench.send(20, reward(80, 1), reward(81, 1))
     bench.settle(20)
-    assert not alerts()
+    assert not alerts_of(bench)
     bench.send(42.3, *(reward(number, 1) for number in range(82, 100)))
     bench.settle(50)
-    assert alerts() == {
+    assert alerts_of(bench) == {
         "late": "about 20% of recent rewards came after the window of 10 s, and are not trained on. "
         "rewards.window_seconds = 43 would have caught them."
     }
     bench.rules = RewardSettings(window_seconds=43).rules()
     bench.restart()
     bench.settle(51)
-    assert not alerts()
+    assert not alerts_of(bench)
 
 
 WINDOW, QUIET, MEMORY = 10, 40, 200
@@ -292,7 +323,8 @@ def test_the_joiner_agrees_with_a_naive_twin_whatever_its_pace_and_crashes(seed,
 
     rewards, steps, unjoined = naive_twin(events)
     assert bench.rewards == rewards
-    assert sorted((record.kind, record.decision, record.reward_id) for record in bench.unjoined) == unjoined
+    reported = [record for record in bench.unjoined if record.kind != "stray"]
+    assert sorted((record.kind, record.decision, record.reward_id) for record in reported) == unjoined
     stitched = bench.steps[np.isin(bench.steps["observation"][:, 0], [step[0] for step in steps])]
     assert sorted(story(stitched)) == steps
     for episode in set(stitched["episode"]):
