@@ -262,8 +262,8 @@ class Recipe(Section):
         if self.algorithm.closeness:
             # Priorities would make rare actions look common to the network that imitates the logs.
             values["replay"]["priority_exponent"], values["training"]["pretrain_updates"] = 0.0, _PRETRAIN_UPDATES
-            if name == "sac":  # A copy of a rule has to be exact, which takes less noise and a longer average.
-                values["algorithm"] |= {"batch_size": 256, "target_rate": 0.005}
+            if name == "sac":  # A copy of a rule has to be exact, which takes less noise.
+                values["algorithm"]["batch_size"] = 256
         for key, section in values.items():
             section |= getattr(self, key).model_dump(exclude_unset=True)
         values["algorithm"] |= {"name": name} | ({"gamma": 0.0, "n_step": 1} if name == "bandit" else {})

@@ -20,7 +20,7 @@ from tests.support.kinds import ACTIONS, OBSERVATIONS
 from tests.support.tiny import CHOICE, actions_of, learn_from, prepare
 from tests.support.waiting import wait_until
 
-PAIRS = [*zip(OBSERVATIONS, cycle(ACTIONS)), ("dict", "box"), ("radius", "scalar")]
+PAIRS = [*zip(OBSERVATIONS, cycle(ACTIONS)), ("dict", "box"), ("radius", "scalar"), ("radius", "discrete")]
 
 
 def registered(loop, observation, action):
@@ -39,7 +39,7 @@ def samples(space, count, seed):
 
 @pytest.mark.parametrize(("observed", "acted"), PAIRS)
 def test_the_exported_file_gives_the_torch_policys_actions_on_raw_observations(loop, observed, acted, capfd):
-    observation, action = OBSERVATIONS.get(observed, Dict(radius=Box(0, 9, ()))), ACTIONS[acted]
+    observation, action = OBSERVATIONS.get(observed, Dict(kind=Discrete(3), radius=Box(0, 9, ()))), ACTIONS[acted]
     loop.configure(spaces=registered(loop, observation, action), algorithm={"batch_size": 16})
     loop.configure(training={"min_steps": 60}, kafka={"partitions": 1})
     loop.learn()

@@ -57,8 +57,8 @@ class Kit:
         self._keep_all(name, optimiser.state())
         return optimiser
 
-    def target(self, name: str, online: Optimiser) -> Target:
-        target = Target(online, self.settings.target_rate)
+    def target(self, name: str, online: Optimiser, rate: float | None = None) -> Target:
+        target = Target(online, rate or self.settings.target_rate)
         self._keep_all(name, target.state())
         return target
 

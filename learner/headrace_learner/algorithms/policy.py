@@ -16,9 +16,11 @@ class DiscretePolicy(nn.Module):
         self.inputs, self.scores = inputs, scores
 
     def forward(self, *given: Tensor) -> Tensor:
-        """Each part of the observation, then the mask."""
+        """Each part of the observation, then a mask for each, or one for all."""
         *raw, mask = given
-        return torch.where(mask, self.scores(self.inputs(raw), mask), -math.inf).argmax(1)
+        observation = self.inputs(raw)
+        mask = mask.expand(observation.shape[0], -1)
+        return torch.where(mask, self.scores(observation, mask), -math.inf).argmax(1)
 
 
 class _Bounds(nn.Module):

@@ -17,6 +17,7 @@ _ERROR_LIMIT = 10.0
 # Less scatter than this, on the scale from −1 to 1, is taken for a network's error of fit.
 _LEAST_SCATTER = 0.02
 _MOST_LEAN = 3.0
+_IMITATION_SMOOTHING = 4
 
 
 def _median(values: Tensor) -> Tensor:
@@ -67,7 +68,8 @@ class SAC:
         self._target = kit.target("target", self._critic_optimiser)
         self._actor_optimiser = kit.optimiser("actor", nn.ModuleList([self.actor, self._temperature]))
         # A trailing average of the actor acts, since it carries less of the last batches' noise.
-        self._average = kit.target("average", self._actor_optimiser)
+        rate = kit.settings.target_rate / (_IMITATION_SMOOTHING if self._closeness else 1)
+        self._average = kit.target("average", self._actor_optimiser, rate)
         self.policy = Mode(
             self._target.module.get_submodule("encoder"), self._average.module.get_submodule("0"), self._size
         )

@@ -61,6 +61,8 @@ class OnnxExporter:
             for batch in (1, 32):
                 inputs = example_inputs(spaces, batch)
                 [actions] = session.run(["action"], inputs)
+            if spaces.discrete:
+                session.run(["action"], inputs | {"mask": inputs["mask"].repeat(batch, 0)})
         except Exception as error:  # The errors of onnxruntime share no narrower base.
             raise HeadraceError(f"agents could not run the policy's ONNX export: {error}") from error
         device = self._assembly.device

@@ -25,13 +25,13 @@ _FORMAT = StoredFormat("onnx-graph", 1, bytes)
 
 
 def example_inputs(spaces: Spaces, count: int) -> dict[str, NDArray[Any]]:
-    """Valid inputs by name, in the order that the torch policy takes them."""
+    """Valid inputs by name, in the order that the torch policy takes them. One mask serves the whole batch."""
     random, inputs = np.random.default_rng(0), {}
     for name, space in zip(spaces.input_names, spaces.observation, strict=True):
         shape, real = (count, *space.shape), space.dtype.startswith("float")
         values = random.standard_normal(shape) if real else random.integers(space.n or 2, size=shape)
         inputs[name] = values.astype(space.dtype)
-    return inputs | ({"mask": np.ones((count, spaces.action.n), np.bool_)} if spaces.discrete else {})
+    return inputs | ({"mask": np.ones((1, spaces.action.n), np.bool_)} if spaces.discrete else {})
 
 
 def cached_graph(assembly: Assembly) -> bytes:
@@ -54,7 +54,7 @@ def cached_graph(assembly: Assembly) -> bytes:
 
 def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     inputs = example_inputs(spaces, 3)
-    program = _trace(policy, tuple(map(torch.from_numpy, inputs.values())))
+    program = _trace(policy, tuple(map(torch.from_numpy, inputs.values())), len(spaces.observation))
     _name_ends(program.model.graph, list(inputs))
     model, weights = program.model_proto, policy.state_dict()
     graph = model.graph
@@ -62,7 +62,7 @@ def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
     for part in [*parts, *(node for function in model.functions for node in function.node)]:
         part.ClearField("metadata_props")
-    # One mask may serve a whole batch, which the shapes that were traced would deny.
+    # There may also be a mask for each observation, which the shapes that were traced would deny.
     graph.ClearField("value_info")
     for entry in [*graph.input, *graph.output]:
         entry.type.tensor_type.shape.dim[0].dim_param = "masks" if entry.name == "mask" else "batch"
@@ -73,7 +73,8 @@ def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     return data
 
 
-def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...], parts: int) -> Any:
+    """Only the observation's `parts` have the batch size, so the graph never reads it off the mask."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
@@ -81,7 +82,7 @@ def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
             return torch.onnx.export(
                 copy.deepcopy(policy).cpu().eval(),
                 inputs,
-                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                dynamic_shapes=(tuple({0: batch} if place < parts else None for place in range(len(inputs))),),
                 # The optimiser would fold and rename the weights that each version replaces.
                 optimize=False,
                 verbose=False,
