@@ -140,7 +140,7 @@ class Windows:
             if value is None or (outcome.applied is not None and outcome.reward is not None):
                 raise MalformedError("expected either a reward or an applied action")
             if not abs(outcome.reward or 0) <= MAX_MAGNITUDE:
-                raise MalformedError(f"reward: expected a number that is {FINITE}, got {value}")
+                raise MalformedError(f"reward: expected a number that is {FINITE}, got {outcome.reward}")
         except MalformedError as error:
             output.refuse_outcome(Unjoined("malformed", str(error), output.shard), outcome, agent)
             return False
