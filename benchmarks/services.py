@@ -16,7 +16,8 @@ import uvloop
 from benchmarks.measuring import run_rows, spread
 from headrace_infra.broker.server import free_port
 from headrace_infra.reading import Tail
-from headrace_schemas.decisions import JoinProgress
+from headrace_schemas.decisions import SHARDS, JoinProgress, Tick
+from headrace_schemas.records import encode
 from tests.support.loop import HEADRACE, running_loop
 from tests.support.waiting import wait_until
 
@@ -61,6 +62,14 @@ def fill(loop, count, at_once=1000, episode_steps=0, rewarded=True):
     agent.close()
 
 
+def let_windows_pass(loop):
+    """Moves the log's clock on with no gap, so that the last windows are due and no waiting is timed."""
+    for _ in range(6):
+        time.sleep(1)
+        for shard in range(SHARDS):
+            loop.produce(loop.topics.decisions, [encode(Tick([]))], partition=shard)
+
+
 def watch(loop, count, total):
     """Runs a joiner until `count` reaches `total`. Gives (seconds, count, resident MB) at each of its commits."""
     with closing(Tail(loop.cluster, loop.topics.joins, JoinProgress)) as commits:
@@ -85,7 +94,7 @@ def join():
     for name, count, options in cases:
         with quiet_loop(window_seconds=2) as loop:
             fill(loop, count, **options)
-            time.sleep(4)  # So that the last windows are due, and no waiting is timed.
+            let_windows_pass(loop)
             seconds = watch(loop, "transitions", count)[-1][0]
             yield f"Joined decisions/s from a backlog of {count:,}, {name}: {count / seconds:,.0f}"
 
