@@ -152,7 +152,7 @@ def ingest():
 
 def swap():
     """From before a version's transaction opens until `act` uses it or a later one, while the loop trains."""
-    with running_loop(spaces={"env": "CartPole-v1"}) as loop:
+    with running_loop(spaces={"env": "CartPole-v1"}, rollout={"keep_versions": 1000}) as loop:
         loop.spawn("agent", [*HEADRACE, "agent", loop.config])
         agent, observation = loop.agent(), np.zeros(4, np.float32)
         loop.until(lambda status: status.live_version > 3, "training to start")

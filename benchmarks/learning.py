@@ -16,7 +16,7 @@ from benchmarks.onnx_returns import returns_of
 from headrace_agents.environments import make_environments
 from tests.support.loop import headrace
 
-_CURVES = Path(__file__).parents[1] / "docs" / "curves"
+CURVES = Path(__file__).parents[1] / "docs" / "curves"
 # Each row's environment, target, seeds, and the most steps that it may take.
 _TASKS = {
     "pendulum": ("Pendulum-v1", -200, 5, 20_000),
@@ -28,11 +28,11 @@ _TASKS = {
 }
 
 
-def demo(env, target, seed):
+def demo(env, target, seed, strategy="immediate"):
     """Many versions are tested, so the one that passed may have been lucky. It is measured again afterwards."""
     with tempfile.TemporaryDirectory() as folder, closing(make_environments(env, 100)) as fresh:
         options = ["--env", env, "--target", target, "--seed", seed, "--max-seconds", 220, "--dir", folder, "--json"]
-        run = json.loads(headrace("demo", *options, check=False).stdout)
+        run = json.loads(headrace("demo", *options, "--strategy", strategy, check=False).stdout)
         curve = np.loadtxt(Path(folder, "learning-curve.csv"), delimiter=",", skiprows=1, ndmin=2)
         return run | {"curve": curve, "again": returns_of(Path(folder, "policy.onnx").read_bytes(), fresh).mean()}
 
@@ -45,8 +45,8 @@ def plot(name, env, target, runs):
     axes.axhline(target, color="grey", linestyle="--", linewidth=1)
     axes.set(title=env.rpartition(":")[2], xlabel="thousands of steps", ylabel="greedy return")
     axes.spines[["top", "right"]].set_visible(False)
-    _CURVES.mkdir(exist_ok=True)
-    figure.savefig(_CURVES / f"{name}.png", dpi=80)
+    CURVES.mkdir(exist_ok=True)
+    figure.savefig(CURVES / f"{name}.png", dpi=80)
 
 
 def to_target(name):

@@ -1,19 +1,21 @@
 """The SDK's entry point."""
 
 import os
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from headrace_agents import checks, decisions
+from headrace_agents.baseline import EXPLORATION, Baseline, checked_spaces
 from headrace_agents.choosing import Action
 from headrace_agents.connection import CLOSE_SECONDS, Connection, Options, Parts
 from headrace_agents.decisions import Decision, Name, Question
+from headrace_agents.deferred import Pending
 from headrace_agents.episode import Episode, act_together
-from headrace_agents.packing import Observation, Packer
+from headrace_agents.packing import Observation
 from headrace_agents.sender import Delivery
 from headrace_agents.serving import Serving
 from headrace_infra import folders, telemetry
@@ -36,6 +38,11 @@ class Agent:
         spool_bytes: The most that this process keeps on disk while Kafka is away.
         seed: Seeds exploration in episodes.
         policy: With False, the agent starts at once and loads nothing. It can only report on decisions.
+        baseline: Your own rule, from an observation to an action. It acts until a learned version has beaten it,
+            and whenever no version can.
+        baseline_exploration: The most exploration while the rule is live.
+        spaces: Gymnasium's observation and action spaces. With a baseline, they let an agent that has never
+            reached Kafka spool its steps, instead of holding them in memory.
     """
 
     def __init__(
@@ -49,6 +56,9 @@ class Agent:
         spool_bytes: int = 2**30,
         seed: int | None = None,
         policy: bool = True,
+        baseline: Callable[..., Action] | None = None,
+        baseline_exploration: float = EXPLORATION,
+        spaces: Spaces | tuple[Any, Any] | None = None,
     ) -> None:
         if not isinstance(bootstrap_servers, str) or not bootstrap_servers:
             raise checks.refuse("bootstrap_servers", "text such as 'host1:9092,host2:9092'", bootstrap_servers)
@@ -73,6 +83,8 @@ class Agent:
             spool_bytes,
             checks.seed(seed),
             checks.flag("policy", policy),
+            None if baseline is None else Baseline.of(baseline, baseline_exploration),
+            checked_spaces(spaces),
         )
         self._connection = Connection(options, checks.seconds(timeout_seconds))
 
@@ -82,12 +94,12 @@ class Agent:
 
     @property
     def spaces(self) -> Spaces:
-        return self.serving.policy.spaces
+        return self.serving.require_packer().spaces
 
     @property
     def version(self) -> int:
-        """The policy version that the next `act` uses."""
-        return self.serving.policy.version
+        """The live version, which the next `act` uses unless a canary takes it. 0 stands for your own rule."""
+        return self.serving.version
 
     @property
     def exploration(self) -> float:
@@ -106,7 +118,7 @@ class Agent:
 
     def episode(self, observation: Observation) -> Episode:
         """Start an episode at its first observation."""
-        return Episode(self._connection, self._packer, observation)
+        return Episode(self._connection, observation)
 
     def act(self, episodes: Iterable[Episode], masks: Any = None) -> list[Action]:
         """`Episode.act` for many episodes, in one inference. `masks` has a mask, or None, for each."""
@@ -138,12 +150,12 @@ class Agent:
         mask: ArrayLike | None = None,
     ) -> Question:
         """Check what `decide` takes, to be answered together with others."""
-        return decisions.question(self._packer, observation, id, episode_id, mask)
+        return decisions.question(self.serving, observation, id, episode_id, mask)
 
     def answer(self, questions: Sequence[Question]) -> list[Decision]:
         """`decide` for many questions, in one inference."""
         parts = self._connection.parts or self._connection.revive()
-        return decisions.answer(parts, self._connection.options.topics.name, self._packer, questions)
+        return decisions.answer(parts, self._connection.options.topics.name, questions)
 
     def reward(
         self, decision_id: Name, reward: SupportsFloat, *, reward_id: Name | None = None, sender: str | None = None
@@ -153,13 +165,19 @@ class Agent:
 
     def applied(self, decision_id: Name, action: ArrayLike) -> None:
         """Report the action really taken, if something overrode a decision."""
-        self.report([decisions.override(self._optional_packer, decision_id, action)])
+        packer = self.serving.packer if self._connection.options.policy else None
+        self.report([decisions.override(packer, decision_id, action)])
 
     def end(self, episode_id: Name, observation: Observation | None = None, *, truncated: bool = False) -> None:
         """End an episode of decisions: for good, or with `truncated` as cut short at `observation`."""
-        self.report(
-            [decisions.ending(None if observation is None else self._packer, episode_id, observation, truncated)]
-        )
+        ending = decisions.ending(episode_id, truncated)
+        if observation is None:
+            return self.report([ending])
+        decisions.require_window(serving := self.serving)
+        last = serving.see(observation).packed
+        if serving.packer:
+            return self.report([replace(ending, observation=last)])
+        return self._parts.sender.defer(Pending([last], lambda packed: replace(ending, observation=packed)))
 
     def flush(self, timeout_seconds: float = 30.0) -> None:
         """Return once Kafka has acknowledged every step so far, or raise `DeliveryError`."""
@@ -199,14 +217,6 @@ class Agent:
         if parts.follower:
             decisions.require_window(parts.serving)
         parts.sender.add_events(events, [telemetry.current_context()])
-
-    @cached_property
-    def _packer(self) -> Packer:
-        return Packer(self.spaces)
-
-    @property
-    def _optional_packer(self) -> Packer | None:
-        return self._packer if self._connection.options.policy else None
 
     @property
     def _parts(self) -> Parts:

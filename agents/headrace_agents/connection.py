@@ -12,6 +12,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from headrace_agents.baseline import Baseline
 from headrace_agents.follower import Follower
 from headrace_agents.sender import Delivery, Sender
 from headrace_agents.serving import PolicyCache, Serving
@@ -20,8 +21,8 @@ from headrace_infra import telemetry
 from headrace_infra.folders import private_dir
 from headrace_infra.kafka import Cluster
 from headrace_schemas.errors import HeadraceError
+from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
-from headrace_schemas.transitions import TransitionCodec
 
 CLOSE_SECONDS = 10.0
 
@@ -34,6 +35,8 @@ class Options(NamedTuple):
     spool_bytes: int
     seed: int | None
     policy: bool
+    baseline: Baseline | None
+    spaces: Spaces | None
 
 
 class Parts(NamedTuple):
@@ -93,7 +96,7 @@ class Connection:
             self._inherited, self.parts = self.parts.serving if self.parts.follower else None, None
 
     def _start(self, timeout_seconds: float, seed: int | None) -> Parts:
-        cluster, topics, agent_id, state_dir, spool_bytes, _, policy = self.options
+        cluster, topics, agent_id, state_dir, spool_bytes, _, policy, baseline, spaces = self.options
         # One machine may serve loops of the same name in staging and in production.
         folder = state_dir / f"{topics.name}-{hashlib.sha256(cluster.bootstrap_servers.encode()).hexdigest()[:8]}"
         with ExitStack() as undo:
@@ -104,14 +107,14 @@ class Connection:
                     f"cannot keep a spool in {folder}: {error}. Set state_dir or HEADRACE_STATE_DIR."
                 ) from error
             undo.callback(spool.close)
-            follower = codec = None
+            follower = None
             if policy:
-                follower = Follower(cluster, topics, PolicyCache(folder / "policy"), self._inherited)
+                serving = self._inherited or Serving.at_start(spaces, baseline)
+                follower = Follower(cluster, topics, PolicyCache(folder / "policy"), serving, bool(self._inherited))
                 undo.callback(follower.close)
                 follower.await_policy(timeout_seconds)
-                codec = TransitionCodec(follower.serving.policy.spaces)
             name = agent_id or f"{os.uname().nodename}-{os.getpid()}"
-            sender = Sender(cluster, topics, codec, name, spool)
+            sender = Sender(cluster, topics, lambda: follower.serving.packer if follower else None, name, spool)
             undo.pop_all()
         if multiprocessing.parent_process():
             _close_with_worker(os.getpid())

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from random import Random
 from typing import NamedTuple, TypeAlias
 from uuid import UUID
@@ -11,17 +12,19 @@ import numpy as np
 from opentelemetry.trace import SpanContext
 
 from headrace_agents import checks
-from headrace_agents.choosing import Action, choose
+from headrace_agents.choosing import Action, Asked, choose
 from headrace_agents.connection import Parts
+from headrace_agents.deferred import Pending, Piece
 from headrace_agents.packing import Packer
-from headrace_agents.serving import Serving
+from headrace_agents.serving import Serving, Sight
 from headrace_infra import telemetry
+from headrace_schemas.arms import draw_arm, timed_segment
 from headrace_schemas.decisions import Decided, Ending, Event, Outcome
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.plain import episode_number
 from headrace_schemas.records import now_micros
 from headrace_schemas.spaces import MAX_ACTION_VALUES
-from headrace_schemas.steps import pack_scalars
+from headrace_schemas.steps import LIVE, pack_scalars
 
 Name: TypeAlias = str | int | UUID
 
@@ -38,56 +41,61 @@ class Question(NamedTuple):
 
     id: str
     episode: str | None
-    observation: bytes
-    mask: bytes
+    sight: Sight
+    mask: Piece
     span: SpanContext
 
 
-def question(packer: Packer, observation: object, id: object, episode_id: object, mask: object) -> Question:
+def question(serving: Serving, observation: object, id: object, episode_id: object, mask: object) -> Question:
     return Question(
         os.urandom(16).hex() if id is None else checks.name("id", id),
         None if episode_id is None else checks.name("episode_id", episode_id),
-        packer.observation(observation),
-        packer.mask("mask", mask),
+        serving.see(observation),
+        serving.packing.mask("mask", mask),
         telemetry.current_context(),
     )
 
 
 def require_window(serving: Serving) -> float:
     """Gives the exploration level for decisions."""
-    if (level := serving.policy.model.manifest.decision_exploration) is None:
+    if (level := serving.decision_exploration) is None:
         raise HeadraceError(
             "decisions need rewards.window_seconds in the learner's settings: how long each waits for its rewards"
         )
     return level
 
 
-def answer(parts: Parts, loop: str, packer: Packer, questions: Sequence[Question]) -> list[Decision]:
+def answer(parts: Parts, loop: str, questions: Sequence[Question]) -> list[Decision]:
     if not (isinstance(questions, Sequence) and all(isinstance(asked, Question) for asked in questions)):
         raise checks.refuse("questions", "a list of what Agent.question returns", questions)
     if not questions:
         return []
-    serving = parts.serving
-    choices = choose(
-        serving._replace(exploration=require_window(serving)),
-        b"".join([asked.observation for asked in questions]),
-        b"".join([asked.mask for asked in questions]),
+    serving, now = parts.serving, now_micros()
+    level, canary = require_window(serving), serving.canary
+    episodes = [episode_number(f"decision/{q.id}" if q.episode is None else q.episode) for q in questions]
+    # No replica knows how many steps an episode has had, so its segments go by the clock.
+    segment = timed_segment(canary.policy.version, now, serving.segment_micros) if canary else 0
+    segments, asked = [0 if question.episode is None else segment for question in questions], []
+    for question, episode, segment in zip(questions, episodes, segments, strict=True):
+        arm = draw_arm(canary.policy.version, canary.share, episode, segment) if canary else LIVE
         # The id seeds exploration, so that a retry draws the same on any replica.
-        [Random(f"{loop}/{asked.id}") for asked in questions],
-    )
+        asked.append(Asked(question.sight, question.mask, arm, Random(f"{loop}/{question.id}")))
     events: list[Event] = []
-    answers, now = [], now_micros()
-    for place, (asked, choice) in enumerate(zip(questions, choices, strict=True)):
-        action, packed, probability, version, rollout, level, arm = choice
-        alone = asked.episode is None
-        episode = episode_number(f"decision/{asked.id}" if asked.episode is None else asked.episode)
+    answers = []
+    for place, (question, choice) in enumerate(zip(questions, choose(serving, level, asked), strict=True)):
+        action, packed, probability, version, rollout, explored, arm = choice
         # Times put an episode in order, so those of one batch rise.
-        time = now - len(questions) + 1 + place
-        scalars = pack_scalars(episode, 0, time, version, rollout, 0.0, probability, level, arm, alone, False)
-        step = b"".join([scalars, packed, packed, asked.mask, packer.no_mask, asked.observation])
-        events.append(Decided(asked.id, asked.episode, step))
-        answers.append(Decision(asked.id, action, None if math.isnan(probability) else probability, version))
-    parts.sender.add_events(events, [asked.span for asked in questions])
+        place_in_log = episodes[place], segments[place], now - len(questions) + 1 + place
+        scalars = pack_scalars(
+            *place_in_log, version, rollout, 0.0, probability, explored, arm, question.episode is None, False
+        )
+        pieces = [scalars, packed, packed, question.mask, serving.packing.no_mask, question.sight.packed]
+        if serving.packer and isinstance(question.sight.packed, bytes):
+            events.append(Decided(question.id, question.episode, b"".join(pieces)))
+        else:
+            parts.sender.defer(Pending(pieces, partial(Decided, question.id, question.episode)))
+        answers.append(Decision(question.id, action, None if math.isnan(probability) else probability, version))
+    parts.sender.add_events(events, [question.span for question in questions])
     return answers
 
 
@@ -113,6 +121,5 @@ def override(packer: Packer | None, decision_id: object, action: object) -> Outc
     return Outcome(checks.name("decision_id", decision_id), os.urandom(8).hex(), now_micros(), None, applied)
 
 
-def ending(packer: Packer | None, episode_id: object, observation: object, truncated: object) -> Ending:
-    last = packer.observation(observation) if packer else b""
-    return Ending(checks.name("episode_id", episode_id), now_micros(), checks.flag("truncated", truncated), last)
+def ending(episode_id: object, truncated: object) -> Ending:
+    return Ending(checks.name("episode_id", episode_id), now_micros(), checks.flag("truncated", truncated), b"")

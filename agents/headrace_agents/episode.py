@@ -3,18 +3,21 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace_agents import checks
 from headrace_agents.checks import InputError
-from headrace_agents.choosing import Action, Choice, choose
-from headrace_agents.connection import Connection
-from headrace_agents.packing import Observation, Packer
+from headrace_agents.choosing import Action, Asked, Choice, choose
+from headrace_agents.connection import Connection, Parts
+from headrace_agents.deferred import Pending, Piece, packed_now
+from headrace_agents.packing import Observation
+from headrace_agents.serving import Serving, Sight
+from headrace_schemas.arms import draw_arm
 from headrace_schemas.records import now_micros
-from headrace_schemas.steps import BASELINE, opaque, pack_masks, pack_scalars, step_dtype
+from headrace_schemas.steps import BASELINE, LIVE, allows, opaque, pack_masks, pack_scalars, step_dtype
 
 MAX_OPEN_EPISODES = 1_000_000
 
@@ -22,12 +25,14 @@ MAX_OPEN_EPISODES = 1_000_000
 class Episode:
     """Made by `Agent.episode`. Use each from one thread at a time; one that is dropped counts as truncated."""
 
-    def __init__(self, connection: Connection, packer: Packer, observation: Observation) -> None:
-        self._connection, self._packer = connection, packer
+    def __init__(self, connection: Connection, observation: Observation) -> None:
+        self._connection = connection
         self.id = int.from_bytes(os.urandom(8)) >> 1
-        self._observation, self._mask = packer.observation(observation), packer.no_mask
+        serving = (connection.parts or connection.revive()).serving
+        self._sight, self._mask = serving.see(observation), serving.packing.no_mask
+        self._early = serving.packer is None
         self._choice: Choice | None = None
-        self._version = (connection.parts or connection.revive()).serving.policy.version
+        self._version, self._candidate, self._arm = serving.version, 0, LIVE
         self.steps = 0
         self.done = False
         if len(connection.open_episodes) >= MAX_OPEN_EPISODES:
@@ -51,14 +56,14 @@ class Episode:
         return self._choice.probability if self._choice and not math.isnan(self._choice.probability) else None
 
     def act(self, mask: ArrayLike | None = None) -> Action:
-        """Choose an action for the current observation, with the newest policy. Never touches the network.
+        """Choose an action for the current observation, with the live policy or a canary's. Never touches the network.
 
         `mask` has a flag for each discrete action, true if it is allowed.
         """
         self._require_ready()
-        allowed = self._mask if mask is None else self._packer.mask("mask", mask)
-        parts = self._connection.parts or self._connection.revive()
-        return self._take(choose(parts.serving, self._observation, allowed, [parts.exploration])[0], allowed)
+        parts, serving = self._parts()
+        asked = self._ask(parts, serving, "mask", mask)
+        return self._take(choose(serving, serving.exploration, [asked])[0], asked)
 
     def observe(
         self,
@@ -77,8 +82,10 @@ class Episode:
         if self._choice is None:
             self._require_open()
             raise InputError("observe: expected act() first; use record() for an action chosen elsewhere")
-        taken = self._choice.packed if applied is None else self._packer.action("applied", applied)
-        self._add(self._choice, taken + self._mask, observation, reward, terminated, truncated, next_mask)
+        parts, serving = self._parts()
+        taken = self._choice.packed if applied is None else serving.packing.action("applied", applied)
+        outcome = observation, reward, terminated, truncated, next_mask
+        self._add(parts, serving, self._choice, taken, self._mask, *outcome)
 
     def record(
         self,
@@ -95,14 +102,15 @@ class Episode:
     ) -> None:
         """Report a step whose action something else chose. It replaces an `act` that was not followed."""
         self._require_open()
-        packer = self._packer
+        parts, serving = self._parts()
+        packer = serving.packing
         chosen = packer.action("action", action)
         allowed = self._mask if mask is None else packer.mask("mask", mask)
-        if allowed != packer.no_mask and not int.from_bytes(allowed, "little") >> int.from_bytes(chosen, "little") & 1:
+        if serving.packer and any(allowed) and not allows(allowed, int.from_bytes(chosen, "little")):
             raise checks.refuse("action", "one that the mask allows", action)
-        choice = Choice(action, chosen, checks.probability(probability, bool(allowed)))
+        choice = Choice(action, chosen, checks.probability(probability, isinstance(allowed, bytes) and bool(allowed)))
         taken = chosen if applied is None else packer.action("applied", applied)
-        self._add(choice, taken + allowed, observation, reward, terminated, truncated, next_mask)
+        self._add(parts, serving, choice, taken, allowed, observation, reward, terminated, truncated, next_mask)
 
     def record_many(
         self,
@@ -118,11 +126,12 @@ class Episode:
     ) -> None:
         """`record` for consecutive steps at once. `terminated`, `truncated` and `next_mask` describe the last."""
         self._require_open()
-        packer, count = self._packer, checks.length("actions", actions)
+        parts, serving = self._parts()
+        packer, count = serving.require_packer(), checks.length("actions", actions)
         steps = np.zeros(count, step_dtype(packer.spaces))
         steps["action"] = steps["applied"] = packer.actions(actions, count)
-        seen = self._observation + packer.observations(observations, count)
-        items = np.frombuffer(seen, f"V{len(self._observation)}")
+        seen = self._sight.packed + packer.observations(observations, count)
+        items = np.frombuffer(seen, f"V{len(self._sight.packed)}")
         opaque(steps, "observation")[:], opaque(steps, "next_observation")[:] = items[:-1], items[1:]
         steps["reward"] = checks.rewards(rewards, count)
         steps["probability"] = checks.probabilities(probabilities, count, packer.spaces.discrete)
@@ -138,25 +147,54 @@ class Episode:
             steps["next_mask"][-1] = list(following)
         steps["episode"], steps["event_time"], steps["arm"] = self.id, now_micros(), BASELINE
         steps["index"] = np.arange(self.steps, self.steps + count)
-        self._send(steps.tobytes(), count, items[-1].tobytes(), following, terminated or truncated)
+        parts.sender.add(steps.tobytes())
+        last = Sight(items[-1].tobytes(), True, packer.unpack(items[-1].tobytes()) if serving.baseline else None)
+        self._advance(count, last, following, terminated or truncated)
 
-    def _take(self, choice: Choice, mask: bytes) -> Action:
-        self._choice, self._mask, self._version = choice, mask, choice.version
+    def _parts(self) -> tuple[Parts, Serving]:
+        parts = self._connection.parts or self._connection.revive()
+        self._catch_up(serving := parts.serving)
+        return parts, serving
+
+    def _catch_up(self, serving: Serving) -> None:
+        """An episode that began before the spaces were known packs what it holds once they are."""
+        if self._early and (packer := serving.packer):
+            self._sight, self._mask = serving.see(self._sight.given), packed_now(self._mask, packer)
+            self._choice = self._choice and self._choice._replace(packed=packed_now(self._choice.packed, packer))
+            self._early = False
+
+    def _ask(self, parts: Parts, serving: Serving, field: str, mask: object) -> Asked:
+        """The arm is drawn as a segment starts, and lasts for as long as its candidate does."""
+        allowed, canary = self._mask if mask is None else serving.packing.mask(field, mask), serving.canary
+        if canary is None:
+            return Asked(self._sight, allowed, LIVE, parts.exploration)
+        segment, step = divmod(self.steps, serving.segment_steps)
+        if not step:
+            self._candidate = canary.policy.version
+            self._arm = draw_arm(self._candidate, canary.share, self.id, segment)
+        arm = self._arm if self._candidate == canary.policy.version else LIVE
+        return Asked(self._sight, allowed, arm, parts.exploration)
+
+    def _take(self, choice: Choice, asked: Asked) -> Action:
+        self._choice, self._mask, self._version = choice, asked.mask, choice.version
         return choice.action
 
     def _add(
         self,
+        parts: Parts,
+        serving: Serving,
         choice: Choice,
-        applied_and_mask: bytes,
+        applied: Piece,
+        mask: Piece,
         observation: object,
         reward: object,
         terminated: object,
         truncated: object,
-        next_mask: object,
+        next_mask: Any,
     ) -> None:
-        following = self._packer.observation(observation)
+        following = serving.see(observation)
         terminated, truncated = checks.flag("terminated", terminated), checks.flag("truncated", truncated)
-        mask = self._packer.mask("next_mask", next_mask, terminated or truncated)
+        next_mask = serving.packing.mask("next_mask", next_mask, terminated or truncated)
         _, action, probability, version, rollout, exploration, arm = choice
         scalars = pack_scalars(
             self.id,
@@ -171,12 +209,12 @@ class Episode:
             terminated,
             truncated,
         )
-        row = b"".join([scalars, action, applied_and_mask, mask, self._observation, following])
-        self._send(row, 1, following, mask, terminated or truncated)
+        pieces = [scalars, action, applied, mask, next_mask, self._sight.packed, following.packed]
+        parts.sender.defer(Pending(pieces)) if self._early else parts.sender.add(b"".join(pieces))
+        self._advance(1, following, next_mask, terminated or truncated)
 
-    def _send(self, rows: bytes, count: int, observation: bytes, mask: bytes, done: bool) -> None:
-        (self._connection.parts or self._connection.revive()).sender.add(rows)
-        self._observation, self._mask, self._choice, self.done = observation, mask, None, done
+    def _advance(self, count: int, sight: Sight, mask: Piece, done: bool) -> None:
+        self._sight, self._mask, self._choice, self.done = sight, mask, None, done
         self.steps += count
         if done:
             self._connection.open_episodes.discard(self.id)
@@ -202,12 +240,10 @@ def act_together(connection: Connection, episodes: list[Episode], masks: Sequenc
         return []
     if masks is not None and checks.length("masks", masks) != len(episodes):
         raise InputError(f"masks: expected one for each of {len(episodes)} episodes, got {len(masks)}")
-    allowed = [
-        episode._mask if masks is None or masks[place] is None else episode._packer.mask("masks", masks[place])
-        for place, episode in enumerate(episodes)
-    ]
     parts = connection.parts or connection.revive()
-    observations = b"".join([episode._observation for episode in episodes])
+    serving, asked = parts.serving, []
+    for episode, mask in zip(episodes, [None] * len(episodes) if masks is None else masks, strict=True):
+        episode._catch_up(serving)
+        asked.append(episode._ask(parts, serving, "masks", mask))
     # An episode that has chosen cannot act again, so none takes its choice until all have one.
-    choices = choose(parts.serving, observations, b"".join(allowed), [parts.exploration] * len(episodes))
-    return list(map(Episode._take, episodes, choices, allowed))
+    return list(map(Episode._take, episodes, choose(serving, serving.exploration, asked), asked))

@@ -7,15 +7,13 @@ from headrace_agents.packing import Packer
 from headrace_agents.policy import Policy
 from headrace_schemas.steps import pack_masks, unpack_masks
 
-_MAX_STEPS = 100_000
 
-
-def greedy_returns(policy: Policy, environments: Environments, seed: int) -> list[float]:
+def greedy_returns(policy: Policy, environments: Environments, seed: int, max_steps: int = 100_000) -> list[float]:
     """The return of one episode in each environment."""
     observations, info = environments.reset(seed=seed)
     packer, count = Packer(policy.spaces), environments.num_envs
     returns, running = np.zeros(count), np.ones(count, bool)
-    for _ in range(_MAX_STEPS):
+    for _ in range(max_steps):
         allowed = None
         if "action_mask" in info:
             allowed = unpack_masks(pack_masks(info["action_mask"].astype(bool)), policy.spaces.action.n)

@@ -1,23 +1,26 @@
-"""Follows the rollout topic in the background, and swaps in the policy that it names."""
+"""Follows the rollout and control topics in the background, and swaps in the policies that they name."""
 
 import logging
 import threading
 import time
+from contextlib import suppress
 
 from headrace_agents.policy import Policy
-from headrace_agents.serving import PolicyCache, Serving
+from headrace_agents.serving import Applied, PolicyCache, Serving
 from headrace_infra import policies, telemetry
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.reading import Arrival, PartitionReader, Tail
+from headrace_schemas.arms import MAX_SHARE
+from headrace_schemas.control import Control, obeying
 from headrace_schemas.errors import HeadraceError, MalformedError
-from headrace_schemas.records import Rollout, VersionRef
+from headrace_schemas.records import NO_VERSION, Rollout, VersionRef
 from headrace_schemas.topics import Topics
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.25
-_PATIENCE_SECONDS = 2.0
+_PATIENCE_SECONDS, _BASELINE_PATIENCE_SECONDS = 2.0, 1.0
 _FETCH_SECONDS = 0.25
 _REFETCH_SECONDS = 1.0
 _MAX_PENDING = 16
@@ -28,42 +31,49 @@ def _rank(arrival: Arrival[Rollout]) -> tuple[int, int]:
 
 
 class Follower:
-    serving: Serving
-
-    def __init__(self, cluster: Cluster, topics: Topics, cache: PolicyCache, serving: Serving | None = None) -> None:
-        self._cluster, self._topics, self._cache = cluster, topics, cache
+    def __init__(self, cluster: Cluster, topics: Topics, cache: PolicyCache, serving: Serving, ready: bool) -> None:
+        """A `serving` that is `ready` is inherited from before a fork."""
+        self._cluster, self._topics, self._cache, self.serving = cluster, topics, cache, serving
         self._rollouts = Tail(cluster, topics.rollout, Rollout)
+        self._controls = Tail(cluster, topics.control, Control)
         self._versions = PartitionReader(cluster, topics.policies)
         self._topic_id: str | None = None
         self._refetch_at = 0.0
         self._rank = (0, 0)
-        self._live: VersionRef | None = None
+        self._loaded: dict[VersionRef, Policy] = {}
+        self._control: Control | None = None
+        self._last: Arrival[Rollout] | None = None
+        self._applied: Applied | None = None
         self._pending: list[Arrival[Rollout]] = []
         self._refused = False
         self._problem = f"no answer from Kafka at {cluster.bootstrap_servers}"
         self._swap_lock = threading.Lock()
         self._ready, self._stop = threading.Event(), threading.Event()
-        if serving:
-            self._swap(serving)
+        if ready:
+            self._ready.set()
         self._thread = threading.Thread(target=self._run, name="headrace-follower", daemon=True)
         self._thread.start()
 
     def await_policy(self, timeout_seconds: float) -> None:
         """Kafka gets a moment to answer before the cache does, since a cached version may be long replaced."""
-        patience = min(_PATIENCE_SECONDS, timeout_seconds)
+        baseline = self.serving.baseline
+        patience = min(_BASELINE_PATIENCE_SECONDS if baseline else _PATIENCE_SECONDS, timeout_seconds)
         if not self._ready.wait(patience) and (cached := self._cache.load()):
-            with self._swap_lock:
-                if not self._ready.is_set():
-                    logger.warning("starting on cached version %d: %s", cached.policy.version, self._problem)
-                    self._swap(cached)
+            with self._swap_lock, suppress(MalformedError):
+                if not (self._ready.is_set() or self.serving.rollout):
+                    self._swap(cached, None)
+                    logger.warning("starting on cached version %d: %s", self.serving.version, self._problem)
+        if baseline and not self._ready.is_set():
+            logger.warning("starting on the baseline: %s", self._problem)
+            self._ready.set()
         if not self._ready.wait(timeout_seconds - patience):
             raise UnavailableError(f"no policy for {self._topics.name!r} after {timeout_seconds:g} s: {self._problem}")
 
     def close(self) -> None:
         self._stop.set()
         self._thread.join(1.0)
-        if self._ready.is_set():
-            self._cache.save(self.serving, now=True)
+        if self._applied:
+            self._cache.save(self._applied, now=True)
 
     def _run(self) -> None:
         while not self._stop.is_set():
@@ -73,12 +83,13 @@ class Follower:
                 self._report(error)
                 self._stop.wait(_RETRY_SECONDS)
         self._rollouts.close()
+        self._controls.close()
         self._versions.close()
 
     def _report(self, error: Exception) -> None:
         if str(error) != self._problem and self._ready.is_set():
             unexpected = not isinstance(error, HeadraceError)
-            logger.error("keeping version %d: %s", self.serving.policy.version, error, exc_info=unexpected)
+            logger.error("keeping version %d: %s", self.serving.version, error, exc_info=unexpected)
         self._problem, self._refused = str(error), not isinstance(error, UnavailableError)
 
     def _step(self) -> None:
@@ -86,11 +97,15 @@ class Follower:
         if self._topic_id != self._rollouts.topic_id:
             self._start_over()
         self._pending = sorted(self._pending + arrivals, key=_rank)[-_MAX_PENDING:]
-        if arrivals or time.monotonic() >= self._refetch_at:
+        before, self._control = self._control, self._controls.newest(self._control)
+        if ordered := self._control != before:
+            self._pending = sorted(self._pending + ([self._last] if self._last else []), key=_rank)
+        if arrivals or ordered or time.monotonic() >= self._refetch_at:
             self._apply_best()
             self._refetch_at = time.monotonic() + _REFETCH_SECONDS
-        if self._ready.is_set():
-            self._cache.save(self.serving)
+        if self._applied:
+            # A restart with Kafka away must not bring back what an operator has just taken out.
+            self._cache.save(self._applied, now=ordered)
         elif not (self._refused or self._pending):
             self._problem = "the learner has not published one yet"
 
@@ -99,15 +114,17 @@ class Follower:
         if self._topic_id is not None:
             stale, self._versions = self._versions, PartitionReader(self._cluster, self._topics.policies)
             stale.close()
-        self._topic_id, self._rank, self._live, self._pending = self._rollouts.topic_id, (0, 0), None, []
+        self._topic_id, self._rank, self._last = self._rollouts.topic_id, (0, 0), None
+        self._loaded, self._pending = {}, []
 
     def _apply_best(self) -> None:
         """The highest record is tried first. If it is refused or its version is not there, the next has its turn."""
         unavailable: list[Arrival[Rollout]] = []
-        while self._pending and _rank(self._pending[-1]) > self._rank and not self._stop.is_set():
+        while self._pending and _rank(self._pending[-1]) >= self._rank and not self._stop.is_set():
             arrival = self._pending.pop()
             try:
                 self._apply(arrival)
+                break
             except Exception as error:
                 self._report(error)
                 if isinstance(error, UnavailableError):
@@ -115,23 +132,41 @@ class Follower:
         self._pending = unavailable
 
     def _apply(self, arrival: Arrival[Rollout]) -> None:
-        rollout = arrival.record
+        rollout = obeying(arrival.record, self._control)
         attributes = {"headrace.version": rollout.live.version, "headrace.rollout": rollout.number}
         links = [telemetry.context_of(arrival.message)]
         with telemetry.kafka_span("apply", "process", self._topics.rollout, attributes, links):
-            if not 0 <= rollout.exploration <= 1:
-                raise MalformedError(f"rollout {rollout.number} has exploration {rollout.exploration}")
-            if rollout.live == self._live:
-                policy = self.serving.policy
-            else:
-                policy = Policy(policies.fetch(self._versions, rollout.live, _FETCH_SECONDS))
+            _require_sound(rollout)
+            if self.serving.baseline and not (self.serving.rollout or self.serving.policy):
+                with self._swap_lock:  # The baseline serves, and its steps can be sent, whatever comes of the model.
+                    self.serving = self.serving.following(rollout, None, None)
+            live = self._load(rollout.live)
+            if not (live or self.serving.baseline) and self.serving.policy:
+                raise HeadraceError("the loop was rolled back to its baseline, and this agent has none")
             with self._swap_lock:
-                if self._ready.is_set() and policy.spaces != self.serving.policy.spaces:
-                    raise MalformedError(f"version {policy.version} is for other spaces ({policy.spaces})")
-                self._swap(Serving(policy, rollout.number, rollout.exploration))
-        # Only a record that could be applied raises the rank, so a bad one cannot shut out later ones.
-        self._rank, self._live = _rank(arrival), rollout.live
+                self._swap(Applied(rollout, live), self._loaded.get(rollout.candidate or NO_VERSION))
+            # Only a record that could be applied raises the rank, so a bad one cannot shut out later ones.
+            self._rank, self._last = _rank(arrival), arrival
+            self._loaded = {ref: kept for ref, kept in self._loaded.items() if ref in (rollout.live, rollout.candidate)}
+            # The live version does not wait for the candidate, and stays if that is refused.
+            if rollout.candidate and rollout.candidate not in self._loaded:
+                candidate = self._load(rollout.candidate)
+                with self._swap_lock:
+                    self._swap(Applied(rollout, live), candidate)
 
-    def _swap(self, serving: Serving) -> None:
-        self.serving = serving
+    def _load(self, ref: VersionRef) -> Policy | None:
+        if ref.version and ref not in self._loaded:
+            self._loaded[ref] = Policy(policies.fetch(self._versions, ref, _FETCH_SECONDS))
+        return self._loaded.get(ref)
+
+    def _swap(self, applied: Applied, candidate: Policy | None) -> None:
+        self.serving, self._applied = self.serving.following(*applied, candidate), applied
         self._ready.set()
+
+
+def _require_sound(rollout: Rollout) -> None:
+    for name, most in {"exploration": 1, "decision_exploration": 1, "candidate_share": MAX_SHARE}.items():
+        if not 0 <= (getattr(rollout, name) or 0) <= most:
+            raise MalformedError(f"rollout {rollout.number} has {name} {getattr(rollout, name)}")
+    if min(rollout.segment_steps, rollout.segment_micros) < 1:
+        raise MalformedError(f"rollout {rollout.number} has segments of no length")

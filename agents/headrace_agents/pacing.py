@@ -66,7 +66,7 @@ class Pacer:
             self._status = arrivals[-1].record
 
     def _granted(self) -> int:
-        if self._status is None or self._status.state == "stopped" or not self._agent.version:
+        if self._status is None or self._status.state == "stopped" or not self._agent.serving.can_act:
             return 0
         # A status from before this agent's last message was stored would grant the same steps again.
         ingested = {entry.partition: entry.offset for entry in self._status.offsets}

@@ -1,7 +1,8 @@
 """Checks callers' observations, actions and masks against a loop's spaces, and gives their bytes in a row."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +50,16 @@ class _Part:
             checks.require_all(field, values, converted == values, f"whole numbers that {self._dtype} holds")
         return converted.tobytes()
 
+    def pack_unsound(self, field: str, value: object) -> bytes:
+        """Lets through what a failed sensor gives: NaN, None, or a value past all bounds."""
+        if self._dtype.kind != "f":
+            return self.pack(field, value)
+        with suppress(TypeError, ValueError, OverflowError):
+            if (values := np.asarray(value)).dtype == object:
+                value = values.astype(np.float64)
+        with np.errstate(over="ignore"):
+            return checks.array(field, value, self._shape).astype(self._dtype).tobytes()
+
 
 class Packer:
     def __init__(self, spaces: Spaces) -> None:
@@ -58,12 +69,23 @@ class Packer:
         self._names = [field_name("observation", space) for space in spaces.observation]
         self.no_mask = bytes(mask_bytes(spaces))
 
-    def observation(self, value: Any) -> bytes:
+    def observation(self, value: Any, pack: Callable[[_Part, str, object], bytes] = _Part.pack) -> bytes:
         if self._whole:
-            return self._whole.pack("observation", value)
+            return pack(self._whole, "observation", value)
         self._require_keys("observation", value)
         parts = zip(self._names, self._parts.items(), strict=True)
-        return b"".join([part.pack(name, value[key]) for name, (key, part) in parts])
+        return b"".join([pack(part, name, value[key]) for name, (key, part) in parts])
+
+    def reading(self, value: Any) -> tuple[bytes, bool]:
+        """An observation that may come from a failed sensor, and whether it is sound."""
+        try:
+            return self.observation(value), True
+        except InputError:
+            return self.observation(value, _Part.pack_unsound), False
+
+    def unpack(self, packed: bytes) -> Any:
+        [value] = np.frombuffer(packed, observation_dtype(self.spaces)).copy()
+        return value if self._whole else {key: value[key] for key in self._parts}
 
     def observations(self, values: Any, count: int) -> bytes:
         """For a Dict, either a list of dicts or a dict of arrays."""

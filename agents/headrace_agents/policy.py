@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headrace_agents.screening import screen
 from headrace_infra.policies import Model
 from headrace_schemas.actions import bounds_of
-from headrace_schemas.errors import HeadraceError, MalformedError
+from headrace_schemas.errors import MalformedError
 from headrace_schemas.steps import action_rule, column, observation_dtype
 
 # onnxruntime reports to its makers by default, and reads this switch only as it loads.
@@ -64,30 +64,16 @@ class Policy:
             raise MalformedError(f"version {self.version} is refused: {error}") from error
 
     def _try_out(self, count: int) -> None:
-        trial, action = self._infer(bytes(count * self._dtype.itemsize), None), self.spaces.action
+        trial, action = self.greedy(bytes(count * self._dtype.itemsize)), self.spaces.action
         fits = trial.shape == (count, *action.shape) and trial.dtype == action.dtype
         if not (fits and action_rule(action, trial)[1].all()):
             raise MalformedError(f"expected {count} {action.dtype} actions in {action}, got {trial!r}")
 
-    def greedy(self, observations: bytes, allowed: NDArray[np.bool_] | None = None) -> NDArray[Any]:
-        """The best action for each of some observations, laid end to end as rows hold them."""
-        self.require_trained()
-        return self._infer(observations, allowed)
-
-    def require_trained(self) -> None:
-        if not self.version:
-            raise HeadraceError(
-                "there is no version to act on yet: the learner is still learning from recorded steps. "
-                "Go on calling record() until agent.version is above 0."
-            )
-
     def within_bounds(self, values: list[float]) -> bool:
         return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))
 
-    def misbehaved(self, action: object, expected: str) -> HeadraceError:
-        return HeadraceError(f"version {self.version} chose {action}, not {expected}")
-
-    def _infer(self, observations: bytes, allowed: NDArray[np.bool_] | None) -> NDArray[Any]:
+    def greedy(self, observations: bytes, allowed: NDArray[np.bool_] | None = None) -> NDArray[Any]:
+        """The best action for each of some observations, laid end to end as rows hold them."""
         values = np.frombuffer(observations, self._item)
         if self._dtype.names:
             inputs = {key: column(values, key) for key in self._names}

@@ -12,12 +12,15 @@ import numpy as np
 from opentelemetry.trace import SpanContext
 
 from headrace_agents.courier import STALL_SECONDS, Courier, Fate
+from headrace_agents.deferred import Deferred, Pending
+from headrace_agents.packing import Packer
 from headrace_agents.spool import Sealed, Spool, message_name, steps_in
 from headrace_infra import telemetry
 from headrace_infra.kafka import Cluster
 from headrace_schemas.decisions import Event, encode_events, size_of
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import now_micros
+from headrace_schemas.steps import step_dtype
 from headrace_schemas.topics import Topics
 from headrace_schemas.transitions import TransitionCodec
 
@@ -44,13 +47,14 @@ class Delivery(NamedTuple):
 
 
 class Sender:
-    """Without a codec it takes only events."""
+    """`packer` gives None for as long as the loop's spaces are unknown."""
 
     def __init__(
-        self, cluster: Cluster, topics: Topics, codec: TransitionCodec | None, agent: str, spool: Spool
+        self, cluster: Cluster, topics: Topics, packer: Callable[[], Packer | None], agent: str, spool: Spool
     ) -> None:
-        self._topics, self._codec, self._agent = topics, codec, agent
-        self._row_bytes = codec.dtype.itemsize if codec else 1
+        self._topics, self._packer, self._agent = topics, packer, agent
+        self._codec: TransitionCodec | None = None
+        self._deferred = Deferred()
         self.spool = spool
         self.courier = Courier(cluster, topics, spool, self._settle)
         self._producer_id = os.urandom(16)
@@ -65,7 +69,7 @@ class Sender:
         self._closed = False
         # Steps are numbered in the order they were added, and a flush waits for a prefix of them.
         self._taken = self._numbered = 0
-        self._adopted = self._acknowledged = self._lost = self._reported_lost = 0
+        self._adopted = self._acknowledged = self._lost = self._reported_lost = self._dropped = 0
         self._unsettled: OrderedDict[str, int] = OrderedDict()
         self._hurry, self._stop = threading.Event(), threading.Event()
         self._sealed_at = self._adopted_at = self._report_at = time.monotonic()
@@ -88,6 +92,16 @@ class Sender:
             self._event_bytes += size
             self._links += valid[: telemetry.MAX_LINKS - len(self._links)]
 
+    def defer(self, pending: Pending) -> None:
+        """Keep a step or an event until the spaces are known."""
+        with self._lock:
+            self._await_room()
+            if not self._deferred.add(pending):
+                self._count_as_lost(1)
+
+    def _count_as_lost(self, count: int) -> None:
+        self._dropped, self._lost = self._dropped + count, self._lost + count
+
     def _await_room(self) -> None:
         # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
         while len(self._rows) + self._event_bytes > _UNSEALED_BYTES and not self._closed:
@@ -99,7 +113,7 @@ class Sender:
     @property
     def delivery(self) -> Delivery:
         with self._lock:
-            waiting = self._total() + self._adopted - self._acknowledged - self._lost
+            waiting = self._total() + self._adopted + self._dropped - self._acknowledged - self._lost
             return Delivery(self._acknowledged, waiting, self._lost)
 
     def flush(self, timeout_seconds: float) -> None:
@@ -133,14 +147,19 @@ class Sender:
         return self.delivery
 
     def _total(self) -> int:
-        return self._taken + len(self._rows) // self._row_bytes + len(self._events)
+        rows = len(self._rows) // step_dtype(packer.spaces).itemsize if (packer := self._packer()) else 0
+        return self._taken + rows + len(self._events) + len(self._deferred)
 
     def _drain(self, timeout_seconds: float) -> bool:
         with self._lock:
-            target = self._total()
+            total, unfit = self._total(), self._deferred.unfit
+
+            def target() -> int:
+                return total - (self._deferred.unfit - unfit)
+
             self._hurry.set()
             return self._changed.wait_for(
-                lambda: next(iter(self._unsettled.values()), self._numbered) >= target,
+                lambda: not self._deferred and next(iter(self._unsettled.values()), self._numbered) >= target(),
                 0 if self._stop.is_set() else timeout_seconds,
             )
 
@@ -151,6 +170,8 @@ class Sender:
                     self._stop.wait(_LINGER_SECONDS)
         self._report_at = 0.0
         self._survive(self._seal)
+        with self._lock:
+            self._count_as_lost(self._deferred.drop())
         self._survive(self.courier.close)
 
     def _survive(self, task: Callable[[], None]) -> bool:
@@ -183,9 +204,12 @@ class Sender:
 
     def _seal(self) -> None:
         with self._lock:
+            if packer := self._packer():
+                self._codec = self._codec or TransitionCodec(packer.spaces)
+                self._release_deferred(packer)
             if not (self._rows or self._events):
                 return
-            self._taken = self._total()
+            self._taken = self._total() - len(self._deferred)
             rows, events, links = self._rows, self._events, self._links
             self._rows, self._events, self._links, self._event_bytes = bytearray(), [], [], 0
             self._changed.notify_all()
@@ -201,6 +225,13 @@ class Sender:
                 self._lost += self._taken - self._numbered
                 self._numbered = self._taken
                 self._changed.notify_all()
+
+    def _release_deferred(self, packer: Packer) -> None:
+        """They are older than anything that was packed at once."""
+        if count := len(self._deferred):
+            self._rows[:0], self._events[:0], fitting = self._deferred.pack(packer)
+            self._count_as_lost(count - fitting)
+            self._changed.notify_all()
 
     def _hand_over(
         self, topic: str, total: int, messages: Iterable[tuple[bytes, int, int | None]], links: list[SpanContext]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headrace_cli.arguments import Config, load
+from headrace_cli.arguments import Config, agent_maker, load
 from headrace_cli.output import Json, report
 from headrace_schemas.errors import HeadraceError
 
@@ -79,25 +79,24 @@ def agent(
     """Run the Gymnasium environment in `spaces.env` as an agent."""
     from functools import partial
 
-    from headrace_agents import Agent
     from headrace_agents.environments import make_environments
     from headrace_agents.pacing import Pacer
     from headrace_agents.runner import Patience, Runner
     from headrace_infra.processes import stop_on_signals
 
-    settings, cluster = load(config)
+    settings, _ = load(config)
     if not (env := settings.spaces.env):
         raise HeadraceError(f"{config}: spaces.env: required, since `headrace agent` runs that environment")
     spaces, options = settings.spaces.resolve(), settings.environments
     with (
-        Agent(settings.name, cluster.bootstrap_servers, timeout_seconds=120, seed=seed) as actor,
+        agent_maker(settings)(timeout_seconds=120, seed=seed) as actor,
         Pacer(actor) as pacer,
         stop_on_signals() as stop,
     ):
         if actor.spaces != spaces:
             raise HeadraceError(f"{env} has {spaces}, but the loop's policy has {actor.spaces}")
         logger.info("running %s on version %d", env, actor.version)
-        if not actor.version:
+        if not actor.serving.can_act:
             logger.warning("the loop starts from logs: nothing runs until it has pretrained on recorded steps")
         runner = Runner(
             actor,

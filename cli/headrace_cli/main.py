@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from headrace_cli import checkpoints, loop, reports, services, store
+from headrace_cli import checkpoints, loop, policies, reports, services, store
 from headrace_cli.demo.command import demo
 from headrace_schemas.errors import HeadraceError
 
@@ -25,8 +25,9 @@ app = typer.Typer(
 )
 for command in (demo, loop.kafka, loop.init, loop.learn, loop.agent, services.join, services.serve):
     app.command()(command)
-for report in (reports.status, reports.export, reports.reproduce, services.rewards):
+for report in (reports.status, reports.export, reports.reproduce, policies.evaluate, services.rewards):
     app.command()(report)
+app.add_typer(policies.app, name="policies")
 app.add_typer(checkpoints.app, name="checkpoints")
 app.add_typer(store.app, name="store")
 

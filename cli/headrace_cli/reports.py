@@ -26,7 +26,8 @@ def status_document(status: "Status") -> dict[str, Any]:
 
 
 def status(config: Config, as_json: Json = False) -> None:
-    """Show what the learner last reported, with the lag as it is now."""
+    """Show what the learner last reported, with the lag and the live version as they are now."""
+    from headrace_infra.policies import in_force
     from headrace_infra.provision import partition_bounds
     from headrace_infra.reading import newest_record
     from headrace_schemas.records import Status, now_micros
@@ -38,6 +39,8 @@ def status(config: Config, as_json: Json = False) -> None:
     bounds = partition_bounds(cluster, settings.topics.transitions)
     lag = sum(max(0, high - max(low, stored.get(partition, 0))) for partition, (low, high) in bounds.items())
     document = status_document(last) | {"lag": lag}
+    if rollout := in_force(cluster, settings.topics):  # An operator may have overruled a learner that is down.
+        document["live_version"] = rollout.live.version
     if last.state != "stopped" and (age := (now_micros() - last.created_at) // 10**6) > _SILENT_SECONDS:
         document |= {"state": "silent", "reason": f"no heartbeat for {age} s: the learner is down or cut off"}
     report(document, as_json)

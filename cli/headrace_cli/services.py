@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from headrace_cli.arguments import Config, load
+from headrace_cli.arguments import Config, agent_maker, load
 from headrace_cli.output import Json, report, timestamp
 
 if TYPE_CHECKING:
@@ -63,10 +63,10 @@ def serve(
     """Decide and take rewards over HTTP, for services in any language."""
     from headrace_agents.http.server import Options, run_server
 
-    settings, cluster = load(config)
+    settings, _ = load(config)
     settings.rewards.rules()
     token = os.environ.get("HEADRACE_SERVE_TOKEN", "").strip() or None
-    run_server(Options(settings.name, cluster.bootstrap_servers, host, port, token, max_waiting))
+    run_server(Options(settings.name, agent_maker(settings), host, port, token, max_waiting))
 
 
 def _counts(cluster: "Cluster", topics: "Topics") -> dict[str, Any]:

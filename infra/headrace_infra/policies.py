@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.reading import PartitionReader, decode_or_skip, newest_record, offset_of
+from headrace_schemas.control import Control, GuardState, Keeping, obeying
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import Manifest, PolicyVersion, Rollout, VersionRef
-from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
 
 PART_BYTES = 800_000
@@ -26,6 +26,10 @@ def split(model: Model) -> Iterator[PolicyVersion]:
     starts = range(0, len(model.onnx), PART_BYTES)
     for part, start in enumerate(starts):
         yield PolicyVersion(model.manifest, part, len(starts), model.onnx[start : start + PART_BYTES])
+
+
+def part_key(version: int, part: int) -> bytes:
+    return f"{version}/{part}".encode()
 
 
 def fetch(reader: PartitionReader, ref: VersionRef, patience_seconds: float = TIMEOUT_SECONDS) -> Model:
@@ -61,22 +65,39 @@ def _parts(reader: PartitionReader, ref: VersionRef) -> list[PolicyVersion]:
     return parts
 
 
+def in_force(cluster: Cluster, topics: Topics) -> Rollout | None:
+    """What agents are told to run, operators' orders included."""
+    rollout = newest_record(cluster, topics.rollout, Rollout)
+    return rollout and obeying(rollout, newest_record(cluster, topics.control, Control))
+
+
+def keeping(cluster: Cluster, topics: Topics) -> Keeping:
+    """A pruned version stays readable until Kafka compacts it, so only this says which can be relied on."""
+    return (newest_record(cluster, topics.guard, GuardState) or GuardState()).keeping
+
+
 def read_version(cluster: Cluster, topics: Topics, version: int | None = None) -> Model:
     """By default, the live one."""
-    if version == 0:
-        raise HeadraceError("version 0 stands for your own rule, and is no model")
     with PartitionReader(cluster, topics.policies) as reader:
         if version is not None:
-            return fetch(reader, locate(reader, version))
-        if (rollout := newest_record(cluster, topics.rollout, Rollout)) and rollout.live.version:
-            return fetch(reader, rollout.live)
-    raise HeadraceError(f"no version of {topics.name!r} has been published yet")
+            return fetch(reader, find(reader, keeping(cluster, topics), version))
+        if not ((rollout := in_force(cluster, topics)) and rollout.latest.version):
+            raise HeadraceError(f"no version of {topics.name!r} has been published yet")
+        if not rollout.live.version:
+            raise HeadraceError(f"no version is live: name one, such as the latest, {rollout.latest.version}")
+        return fetch(reader, rollout.live)
 
 
-def published_spaces(cluster: Cluster, topics: Topics) -> Spaces | None:
-    with PartitionReader(cluster, topics.policies) as reader:
-        found = reader.newest(PolicyVersion)
-    return found[0].manifest.spaces if found else None
+def find(reader: PartitionReader, kept: Keeping, version: int) -> VersionRef:
+    if version == 0:
+        raise HeadraceError("version 0 stands for your own rule, and is no model")
+    if version > 0 and not kept.holds(version):
+        raise HeadraceError(f"version {version} has been pruned; a label keeps a version for good")
+    return locate(reader, version)
+
+
+def manifest_at(reader: PartitionReader, ref: VersionRef) -> Manifest:
+    return next(_read(reader, ref.offset))[1].manifest
 
 
 def locate(reader: PartitionReader, version: int) -> VersionRef:

@@ -35,7 +35,11 @@ def create_topics(
         topics.transitions: (partitions, timed),
         topics.rejected: (1, timed),
         topics.journal: (1, timed),
-        topics.policies: (1, kept),
+        # Pruned versions leave the disk once their segment has rolled.
+        topics.policies: (1, kept | {"segment.bytes": str(64 * 2**20), "segment.ms": str(_DAY_MS // 24)}),
+        topics.control: (1, newest),
+        topics.guard: (1, newest),
+        topics.history: (1, {"cleanup.policy": "delete", "retention.ms": "-1"}),
         topics.rollout: (1, newest),
         topics.status: (1, newest),
     }

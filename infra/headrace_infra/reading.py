@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, Self
@@ -31,6 +31,8 @@ def offset_of(message: Message) -> int:
 
 def decode_or_skip(message: Message, *kinds: type[RecordT]) -> RecordT | None:
     """One stray message on a topic must not stop its readers."""
+    if message.value() is None:  # A tombstone.
+        return None
     try:
         return decode(message.value(), *kinds)
     except MalformedError as error:
@@ -96,7 +98,7 @@ class PartitionReader:
     def newest(self, *kinds: type[RecordT]) -> tuple[RecordT, Message] | None:
         return next(self.backwards(*kinds), None)
 
-    def backwards(self, *kinds: type[RecordT]) -> Iterator[tuple[RecordT, Message]]:
+    def backwards(self, *kinds: type[RecordT]) -> Generator[tuple[RecordT, Message], None, None]:
         """Transaction markers and aborted records use offsets too, so this looks back in growing strides."""
         first, end = self.bounds()
         stride = 4
@@ -151,6 +153,11 @@ class Tail(Generic[RecordT]):
             elif (record := decode_or_skip(message, self._kind)) is not None:
                 arrivals.append(Arrival(record, message))
         return arrivals
+
+    def newest(self, known: RecordT | None) -> RecordT | None:
+        """Never waits. `known` is what this gave last time."""
+        topic_id, arrivals = self.topic_id, self.poll(0)
+        return arrivals[-1].record if arrivals else known if topic_id == self.topic_id else None
 
     def _replaced(self) -> bool:
         """A consumer keeps its offset when its topic is made again, and so skips records or stalls."""

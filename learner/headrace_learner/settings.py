@@ -202,10 +202,41 @@ class ExplorationSettings(Section):
 
 
 class RolloutSettings(Section):
-    strategy: Literal["immediate"] = "immediate"
-    """`immediate` makes every version live as it is published."""
+    strategy: Literal["guarded", "immediate", "manual"] = "guarded"
+    """`guarded` validates and canaries each version, `immediate` makes it live at once, and `manual` never does."""
     interval_seconds: float = Field(default=10.0, ge=0)
     """The least time between versions. With `spaces.env` the default is 0.1."""
+    keep_versions: int = Field(default=200, ge=1, le=100_000)
+    """How many of the newest versions are kept, and as many that have been live. Labelled ones always are."""
+    baseline: str | None = Field(default=None, examples=["my_rules:price"])
+    """The rule in use today, as `module:object`, for `headrace serve` and `headrace agent`."""
+    baseline_exploration: float = Field(default=0.05, ge=0, le=1)
+    """The most exploration while that rule is live."""
+    validation_env: str | None = Field(default=None, examples=["CartPole-v1"])
+    """A Gymnasium id in which candidates are tried first. By default, `spaces.env`."""
+    validation_steps: int = Field(default=500, ge=0)
+    """How many steps that it has not trained on a candidate waits for, to be validated on."""
+    validation_seconds: float = Field(default=600.0, gt=0)
+    """How long a validation may take."""
+    canary_share: float = Field(default=0.05, gt=0, le=0.5)
+    """The share of episodes that a candidate starts with."""
+    canary_episodes: int = Field(default=2000, ge=1, le=10**12)
+    """After this many episodes of the fleet, a canary is inconclusive. Each that is doubles it for the next."""
+    segment_steps: int = Field(default=1000, ge=1, le=10**12)
+    """A longer episode counts as segments of this many steps, and each draws its version afresh."""
+    segment_seconds: float = Field(default=3600.0, ge=0.001, le=1e9)
+    """The same for episodes of decisions, whose segments go by the clock."""
+    quiet_seconds: float = Field(default=600.0, gt=0, le=1e9)
+    """An episode with no step this long counts in a canary with what it has earned. With `spaces.env`, 60."""
+
+    @field_validator("baseline")
+    @classmethod
+    def _names_code(cls, name: str | None) -> str | None:
+        return _plugin_name(name)
+
+    @property
+    def segment_micros(self) -> int:
+        return round(self.segment_seconds * 10**6)
 
 
 class CheckpointSettings(Section):
@@ -301,7 +332,8 @@ class Settings(Recipe):
         if "env" not in spaces:
             return given
         start = {} if exploration.get("schedule") == "constant" else {"start": 1.0}
-        return given | {"exploration": start | exploration, "rollout": {"interval_seconds": 0.1} | rollout}
+        quick = {"interval_seconds": 0.1, "quiet_seconds": 60.0}
+        return given | {"exploration": start | exploration, "rollout": quick | rollout}
 
     @model_validator(mode="after")
     def _joins_can_be_rebuilt(self) -> Self:

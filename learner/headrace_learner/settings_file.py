@@ -135,14 +135,15 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def template(name: str, env: str | None, values: dict[str, Any] | None = None) -> str:
-    """Every key with its meaning. All but the name, the spaces and the dotted `values` are commented out."""
+    """Every key with its meaning. All but the name, the spaces, a simulator's strategy and `values` are comments."""
     fields = SpacesSettings.model_fields
     spaces = {"env": env} if env else {key: _example(fields[key]) for key in ("observation", "action")}
     try:
         settings = Settings.model_validate({"name": name, "spaces": spaces}).resolved()
     except ValidationError as error:
         raise SettingsError(_explain(error.errors()[0])) from None
-    active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}, **(values or {})}
+    active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}}
+    active |= ({"rollout.strategy": "immediate"} if env else {}) | (values or {})
     top = ["name", "data_dir", "seed"]
     lines = ["## The environment overrides any key, as in HEADRACE_ALGORITHM__LEARNING_RATE=3e-4.", ""]
     lines += _entries(settings, top, "", active)

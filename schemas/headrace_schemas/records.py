@@ -29,6 +29,11 @@ class OffsetRange(Struct, frozen=True):
     end: int
 
 
+class PartitionOffset(Struct, frozen=True):
+    partition: int
+    offset: int
+
+
 class Manifest(Struct, frozen=True):
     version: int
     parent: int | None
@@ -40,10 +45,9 @@ class Manifest(Struct, frozen=True):
     updates: int
     settings: str
     created_at: int
-    label: str | None = None
     reward_function: str | None = None
     git_commit: str | None = None
-    decision_exploration: float | None = None
+    offsets: tuple[PartitionOffset, ...] = ()
 
 
 class PolicyVersion(Struct, frozen=True):
@@ -58,6 +62,9 @@ class VersionRef(Struct, frozen=True):
     offset: int
 
 
+NO_VERSION = VersionRef(0, 0)
+
+
 class Rollout(Struct, frozen=True):
     epoch: int
     number: int
@@ -65,8 +72,15 @@ class Rollout(Struct, frozen=True):
     exploration: float
     steps: int
     created_at: int
+    spaces: Spaces
     candidate: VersionRef | None = None
     candidate_share: float = 0.0
+    latest: VersionRef = NO_VERSION
+    proven: bool = True
+    control: int = 0
+    decision_exploration: float | None = None
+    segment_steps: int = 1000
+    segment_micros: int = 3_600_000_000
 
 
 class JournalBranch(Struct, frozen=True):
@@ -101,11 +115,6 @@ class Rejection(Struct, frozen=True):
     payload: bytes
 
 
-class PartitionOffset(Struct, frozen=True):
-    partition: int
-    offset: int
-
-
 class Status(Struct, frozen=True):
     state: Literal["training", "waiting", "stopped"]
     reason: str
@@ -128,6 +137,8 @@ class Status(Struct, frozen=True):
     offsets: tuple[PartitionOffset, ...]
     live_version: int
     latest_version: int
+    rollout: str
+    canary: dict[str, float]
     checkpoint_at: int | None
     repair_from: int | None
     rss_bytes: int

@@ -17,8 +17,9 @@ Steps: TypeAlias = NDArray[np.void]
 MAX_MAGNITUDE = 1e15
 FINITE = f"finite and within ±{MAX_MAGNITUDE:g}"
 
-ARMS = ("live", "candidate", "baseline")
-LIVE, CANDIDATE, BASELINE = range(len(ARMS))
+# `compared` is the part of the live traffic that a canary measures its candidate against.
+ARMS = ("live", "candidate", "baseline", "compared")
+LIVE, CANDIDATE, BASELINE, COMPARED = range(len(ARMS))
 
 # Name and `struct` code of each one-value field, in row order.
 SCALARS = {
@@ -88,6 +89,10 @@ def observations(steps: Steps, field: str) -> list[NDArray[Any]]:
 
 def pack_masks(allowed: NDArray[Any]) -> NDArray[np.uint8]:
     return np.packbits(allowed, axis=-1, bitorder="little")
+
+
+def allows(mask: bytes, action: int) -> bool:
+    return bool(int.from_bytes(mask, "little") >> action & 1)
 
 
 def unpack_masks(packed: NDArray[np.uint8], choices: int) -> NDArray[np.bool_]:

@@ -48,6 +48,18 @@ class Topics:
         return f"{self.name}.rollout"
 
     @property
+    def control(self) -> str:
+        return f"{self.name}.control"
+
+    @property
+    def guard(self) -> str:
+        return f"{self.name}.guard"
+
+    @property
+    def history(self) -> str:
+        return f"{self.name}.history"
+
+    @property
     def journal(self) -> str:
         return f"{self.name}.journal"
 

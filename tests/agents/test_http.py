@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -41,6 +42,19 @@ def serving(stand_in, folder, *variables):
         with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
             client.child = child
             yield client
+
+
+def test_a_baseline_answers_at_once_and_a_request_that_it_fails_on_fails_alone(stand_in, tmp_path):
+    (tmp_path / "shop.py").write_text("def rule(seen):\n    return 0 if seen[0] is None else 1 // seen[0]\n")
+    variables = "HEADRACE_ROLLOUT__BASELINE=shop:rule", "HEADRACE_ROLLOUT__BASELINE_EXPLORATION=0"
+    with serving(stand_in, tmp_path, *variables) as client, ThreadPoolExecutor(16) as pool:
+        assert until_ready(client)["version"] == 0
+        bodies = [{"observation": [first, 0, 0, 0]} for first in [1, 0, None] * 30]
+        answers = [answer.json() for answer in pool.map(lambda body: client.post("/decide", json=body), bodies)]
+        assert [answer.get("action") for answer in answers] == [1, None, 0] * 30
+        assert "the baseline raised ZeroDivisionError" in answers[1]["error"]
+        assert client.child.stop() == 0
+        assert sum(len(message.decisions) for message in stand_in.events()) == 60
 
 
 def until_ready(client):

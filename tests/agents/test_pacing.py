@@ -21,6 +21,8 @@ def report(stand_in, stored, wanted, offset, state="waiting"):
         "device": "cpu",
         "reward_terms": {},
         "joined": {},
+        "rollout": "",
+        "canary": {},
     }
     values |= {"state": state, "stored": stored, "wanted": wanted, "offsets": (PartitionOffset(0, offset),)}
     stand_in.produce(stand_in.topics.status, encode(Status(**values)))

@@ -9,8 +9,9 @@ from headrace_agents import courier as courier_module
 from headrace_agents import sender as sender_module
 from headrace_agents.courier import Courier
 from headrace_agents.policy import Policy
-from headrace_agents.serving import PolicyCache, Serving
+from headrace_agents.serving import Applied, PolicyCache
 from headrace_agents.spool import Sealed, Spool, message_name
+from headrace_schemas.records import Rollout, VersionRef
 from headrace_schemas.transitions import TransitionCodec
 from tests.support.publisher import SPACES, model_of
 from tests.support.waiting import wait_until
@@ -151,9 +152,10 @@ def test_no_call_hangs_when_sending_and_spooling_both_fail(agent, errors, monkey
 )
 def test_an_unusable_cached_policy_is_refused_by_name(tmp_path, errors, damage, reason):
     path = tmp_path / "policy"
-    PolicyCache(path).save(Serving(Policy(model_of(4)), 9, 0.25))
-    policy, *rest = PolicyCache(path).load()
-    assert (policy.version, *rest) == (4, 9, 0.25)
+    rollout = Rollout(1, 9, VersionRef(4, 0), 0.25, 0, 0, SPACES)
+    PolicyCache(path).save(Applied(rollout, Policy(model_of(4))))
+    loaded = PolicyCache(path).load()
+    assert (loaded.live.version, loaded.rollout) == (4, rollout)
     path.write_bytes(damage(path.read_bytes()))
     assert PolicyCache(path).load() is None
     assert reason in errors()

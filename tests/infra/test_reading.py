@@ -6,6 +6,7 @@ from headrace_infra import policies
 from headrace_infra.reading import OffsetGoneError, PartitionReader, Tail, newest_record
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import Rollout, VersionRef, encode
+from tests.support.made_steps import SPACES
 from tests.support.publisher import linear_graph, serialised
 from tests.support.waiting import wait_until
 
@@ -26,7 +27,7 @@ def transact(stand_in):
 
 
 def rollout(number):
-    return Rollout(1, number, VersionRef(1, 0), 0.0, 0, 0)
+    return Rollout(1, number, VersionRef(1, 0), 0.0, 0, 0, SPACES)
 
 
 def test_the_newest_record_is_found_behind_aborted_ones_and_garbage(stand_in, transact):

@@ -193,7 +193,9 @@ def test_an_algorithm_for_the_other_kind_of_action_is_refused(load, text, name):
         load(f'{text}algorithm.name = "{name}"').resolved()
 
 
-@pytest.mark.parametrize(("env", "shortest"), [(None, REAL), ("CartPole-v1", SIMULATED)])
+@pytest.mark.parametrize(
+    ("env", "shortest"), [(None, REAL), ("CartPole-v1", SIMULATED + 'rollout.strategy = "immediate"')]
+)
 def test_template_shows_the_defaults(load, env, shortest):
     text = template("pricing", env)
     assert load(text) == load(shortest)
@@ -206,6 +208,8 @@ def test_template_shows_the_defaults(load, env, shortest):
         "rewards.quiet_seconds",
         "rewards.memory_seconds",
         "training.gpu_memory_mb",
+        "rollout.baseline",
+        "rollout.validation_env",
         "checkpoints.interval_episodes",
     }
 

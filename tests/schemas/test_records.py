@@ -4,6 +4,7 @@ from importlib.resources import files
 
 import pytest
 
+from headrace_schemas import control as c
 from headrace_schemas import decisions as d
 from headrace_schemas import records as r
 from headrace_schemas.errors import MalformedError
@@ -14,7 +15,7 @@ from headrace_schemas.transitions import TransitionCodec
 from tests.support.made_steps import SPACES, make_steps
 from tests.support.plain_steps import plain
 
-MANIFEST = r.Manifest(2, 1, r.Position(3, 4), SPACES, "ab", 5, 6, 7, "{}", 8, "l", None, "c")
+MANIFEST = r.Manifest(2, 1, r.Position(3, 4), SPACES, "ab", 5, 6, 7, "{}", 8, None, "c", (r.PartitionOffset(1, 2),))
 STATUS = r.Status(
     *(
         "waiting",
@@ -37,11 +38,17 @@ STATUS = r.Status(
         9,
         (r.PartitionOffset(1, 2),),
     ),
-    *(10, 11, 12, None, 13, 1.0, None, 14),
+    *(10, 11, "v", {"share": 0.5}, 12, None, 13, 1.0, None, 14),
 )
 RECORDS = [
     r.PolicyVersion(MANIFEST, 0, 1, b"onnx"),
-    r.Rollout(1, 2, r.VersionRef(3, 4), 0.5, 5, 6, r.VersionRef(7, 8), 0.25),
+    r.Rollout(1, 2, r.VersionRef(3, 4), 0.5, 5, 6, SPACES, r.VersionRef(7, 8), 0.25, r.VersionRef(9, 10), control=11),
+    c.Control(1, r.VersionRef(2, 3), False, True, {"l": 4}),
+    c.Change("held", 1, 2, True, "b", "r", 3, "{}"),
+    c.GuardState(
+        *(1, 0.5, 2, c.Canary(3, 4, (r.PartitionOffset(5, 6),), "id", c.Terms(0.0, 1.0, 0.25, 7))),
+        *(c.Shift(1, 2.0, 3.0, 4), c.Usual(1, b"r", 2, 0.5), c.Keeping(1, (2,), 3, (4,), (5,), 6)),
+    ),
     r.JournalBranch(2, r.Position(1, 3), SPACES, "{}", "id", "cpu", 1, "2.11", "0.1", 4),
     r.JournalRound(1, 2, (r.OffsetRange(3, 4, 5),), 6, 7, "eager"),
     r.Rejection(1, 2, "why", "a", (3, 4), b"\xff"),
@@ -69,10 +76,13 @@ RECORDS = [
 ]
 GOLDEN = {
     "PolicyVersion": (
-        "c301ed00ed47343f2f7d04020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
-        "74363400060000000461620a0c0e047b7d1002026c00020263000002086f6e6e78"
+        "c3014e1eff695592adc104020206080206626f780e666c6f6174333202040000000000001064697363726574650a696e"
+        "74363400060000000461620a0c0e047b7d1000020263020204000002086f6e6e78"
     ),
-    "Rollout": ("c301a8e5ab214228407502040608000000000000e03f0a0c020e10000000000000d03f"),
+    "Rollout": (
+        "c3017decc718d8e38f0b02040608000000000000e03f0a0c0206626f780e666c6f617433320204000000000000106469"
+        "7363726574650a696e7436340006000000020e10000000000000d03f1214011600d00f80909de91a"
+    ),
     "JournalBranch": (
         "c301b09de94d74bb28cc040202060206626f780e666c6f6174333202040000000000001064697363726574650a696e74"
         "36340006000000047b7d046964066370750208322e313106302e310800"
@@ -80,8 +90,9 @@ GOLDEN = {
     "JournalRound": ("c301b484b63cfb1fedbf02040206080a000c0e0a6561676572"),
     "Rejection": ("c301d6f4cdef7cd60a5a0204067768790202610406080002ff"),
     "Status": (
-        "c3019f2f787d89d37b360e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
-        "000000000040020274000000000000f03f0002086c6174650200120202040014160218001a000000000000f03f001c"
+        "c301b8862fd0250bb34a0e77616974696e6702720202610002066370750406080a0c0e10000000000000e03f00020000"
+        "000000000040020274000000000000f03f0002086c6174650200120202040014160276020a7368617265000000000000"
+        "e03f000218001a000000000000f03f001c"
     ),
     "Events": (
         "c3010a3d49747f81a098026102026402026502730002026402720202000000000000e03f040200000000000000400002"
@@ -95,7 +106,7 @@ GOLDEN = {
         "020406080a0c0000"
     ),
     "Transition": (
-        "c301a1120d09d726670c000102030405060708090a0b0c0d0e0f0202610265040004000000000000f03f000000000000"
+        "c301ca9eba672d8edbb0000102030405060708090a0b0c0d0e0f0202610265040004000000000000f03f000000000000"
         "0040000002000000000000e03f000400000000000000c000000000000000000001008001020000803e00000006080200"
         "00003f"
     ),
@@ -106,6 +117,13 @@ GOLDEN = {
         "803e0000803e04000204010004000102000e666c6f61743332020400200000803f000000400000404000008040000200"
         "0e666c6f61743332020400200000a0400000c0400000e04000000041000210ffffffffffffffff000a696e7433320010"
         "010000000200000002000a696e743332001001000000000000000000"
+    ),
+    "Control": ("c3019600c19689115cbd02020406000102026c0800"),
+    "Change": ("c30117896fabf94837280868656c640204010262027206047b7d"),
+    "GuardState": (
+        "c3012218a7328a1d1b8402000000000000e03f04020608020a0c000469640000000000000000000000000000f03f0000"
+        "00000000d03f0e0202000000000000004000000000000008400802027204000000000000e03f0202040006020800020a"
+        "000c"
     ),
 }
 

@@ -45,6 +45,7 @@ class Loop:
         self.config = folder / "headrace.toml"
         self.values = {"name": self.topics.name, "spaces": SPACES}
         self.configure(kafka={"bootstrap_servers": bootstrap_servers, "partitions": 2})
+        self.configure(rollout={"strategy": "immediate"})
         self.learner = self._status = None
         self._stack = ExitStack()
         self._statuses = self._stack.enter_context(closing(Tail(self.cluster, self.topics.status, Status)))
@@ -162,7 +163,7 @@ class Loop:
 
     def records(self, topic, *kinds):
         with PartitionReader(self.cluster, topic) as reader:
-            return [decode(message.value(), *kinds) for message in reader.read()]
+            return [decode(message.value(), *kinds) for message in reader.read() if message.value()]
 
     def stored_steps(self):
         def read(store):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
 from headrace_agents import Agent, UnavailableError
@@ -42,15 +43,12 @@ def serialised(graph, padding=0):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10, doc_string="x" * padding).SerializeToString()
 
 
-def model_of(version, onnx=None, spaces=SPACES, decision_exploration=None):
+def model_of(version, onnx=None, spaces=SPACES, updates=1):
     """By default, version v answers an observation of [1, 0, 0, 0] with v modulo 3."""
     onnx = onnx or serialised(linear_graph(version))
     digest = hashlib.sha256(onnx).hexdigest()
-    counts = 0, 0, 0, "{}", now_micros()
-    return policies.Model(
-        Manifest(version, None, Position(1, 0), spaces, digest, *counts, decision_exploration=decision_exploration),
-        onnx,
-    )
+    counts = 0, 0, updates, "{}", now_micros()
+    return policies.Model(Manifest(version, None, Position(1, 0), spaces, digest, *counts), onnx)
 
 
 def read_topic(cluster, topic):
@@ -122,19 +120,20 @@ class StandIn:
         assert error is None, error
         return message.offset()
 
-    def parts(self, onnx=None, spaces=None):
+    def parts(self, onnx=None, spaces=None, updates=1):
         """The records of the next version, not yet sent."""
         self.version += 1
-        return list(policies.split(model_of(self.version, onnx, spaces or self.spaces, self.decision_exploration)))
+        return list(policies.split(model_of(self.version, onnx, spaces or self.spaces, updates)))
 
     def send(self, parts):
         offsets = [self.produce(self.topics.policies, encode(part)) for part in parts]
         return VersionRef(parts[0].manifest.version, offsets[0])
 
-    def roll_out(self, live, exploration=0.0, epoch=None, **options):
+    def roll_out(self, live, exploration=0.0, epoch=None, headers=None, **fields):
         self.number += 1
-        record = Rollout(epoch or self.epoch, self.number, live, exploration, 0, now_micros())
-        self.produce(self.topics.rollout, encode(record), **options)
+        record = Rollout(epoch or self.epoch, self.number, live, exploration, 0, now_micros(), self.spaces)
+        record = replace(record, latest=live, decision_exploration=self.decision_exploration, **fields)
+        self.produce(self.topics.rollout, encode(record), headers=headers)
         return live
 
     def publish(self, onnx=None, exploration=0.0, **options):

@@ -30,10 +30,10 @@ ROWS = Rows(SPACES)
 START = 1_800_000_000_000
 
 
-def decided(number, episode=None, time=0, action=0, name=None):
+def decided(number, episode=None, time=0, action=0, name=None, segment=0):
     """Its observation starts with `number`."""
     columns = {"episode": episode_number(episode or str(number)), "terminated": episode is None, "event_time": time}
-    step = make_steps(1, observation=[number, 0], action=action, applied=action, **columns)
+    step = make_steps(1, observation=[number, 0], action=action, applied=action, index=segment, **columns)
     return Decided(name or f"d{number}", episode, step.tobytes()[: ROWS.step_bytes])
 
 

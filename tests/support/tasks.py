@@ -39,3 +39,21 @@ def in_raw_units(env_id, reward_factor):
 gymnasium.register("Catch-v0", Catch, reward_threshold=0.9)
 gymnasium.register("RawCartPole-v0", lambda: in_raw_units("CartPole-v1", 1e6), reward_threshold=475e6)
 gymnasium.register("RawPendulum-v0", lambda: in_raw_units("Pendulum-v1", 1e-3), reward_threshold=-0.2)
+
+
+class Doors(gymnasium.Env):
+    """As in `doors.py`, for ten steps."""
+
+    observation_space, action_space = gymnasium.spaces.Box(-9, 9, (4,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._seen = self.np_random.standard_normal(4, np.float32)
+        return self._seen, {}
+
+    def step(self, action):
+        reward = float(action == (self._seen[0] > 0))
+        return self.reset()[0], reward, False, False, {}
+
+
+gymnasium.register("Doors-v0", Doors, max_episode_steps=10)

@@ -52,7 +52,7 @@ class App:
     async def _ready(self, _: Request) -> Response:
         agent = self._loaded().agent
         decisions.require_window(agent.serving)
-        agent.serving.policy.require_trained()
+        agent.serving.require_actor()
         return _json(State(agent.version, *agent.delivery[1:]))
 
     async def _openapi(self, request: Request) -> Response:

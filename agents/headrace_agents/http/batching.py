@@ -7,6 +7,8 @@ from itertools import islice
 from headrace_agents.agent import Agent
 from headrace_agents.decisions import Decision, Question
 
+_Request = tuple[list[Question], asyncio.Future[list[Decision]]]
+
 
 class OverloadedError(Exception):
     pass
@@ -18,7 +20,7 @@ class Batcher:
     def __init__(self, agent: Agent, max_waiting: int) -> None:
         self._agent, self._max_waiting = agent, max_waiting
         self._thread = ThreadPoolExecutor(1, "headrace-inference")
-        self._requests: list[tuple[list[Question], asyncio.Future[list[Decision]]]] = []
+        self._requests: list[_Request] = []
         self._waiting = 0
         self._task: asyncio.Task[None] | None = None
 
@@ -37,16 +39,23 @@ class Batcher:
     async def _work(self) -> None:
         while self._requests:
             requests, self._requests = self._requests, []
-            questions = [question for asked, _ in requests for question in asked]
-            try:
-                decisions = iter(await asyncio.wrap_future(self._thread.submit(self._agent.answer, questions)))
-                for asked, answered in requests:
-                    share = list(islice(decisions, len(asked)))
-                    if not answered.done():
-                        answered.set_result(share)
-            except Exception as error:
-                for _, answered in requests:
-                    if not answered.done():
-                        answered.set_exception(error)
-            self._waiting -= len(questions)
+            await self._answer(requests)
+            self._waiting -= sum(len(asked) for asked, _ in requests)
         self._task = None
+
+    async def _answer(self, requests: list[_Request]) -> None:
+        questions = [question for asked, _ in requests for question in asked]
+        try:
+            decisions = iter(await asyncio.wrap_future(self._thread.submit(self._agent.answer, questions)))
+        except Exception as error:
+            # Nothing was recorded. One request that the rule cannot answer must not fail its neighbours.
+            for request in requests:
+                if len(requests) > 1:
+                    await self._answer([request])
+                elif not request[1].done():
+                    request[1].set_exception(error)
+            return
+        for asked, answered in requests:
+            share = list(islice(decisions, len(asked)))
+            if not answered.done():
+                answered.set_result(share)

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import uvicorn
@@ -26,7 +27,7 @@ _MIN_TOKEN_CHARACTERS = 16
 
 class Options(NamedTuple):
     name: str
-    bootstrap_servers: str
+    make_agent: Callable[..., Agent]
     host: str
     port: int
     token: str | None
@@ -52,7 +53,7 @@ def run_server(options: Options) -> None:
     def load() -> None:
         while not (app.replica or stop.is_set()):
             try:
-                agent = Agent(options.name, options.bootstrap_servers, timeout_seconds=_LOAD_SECONDS)
+                agent = options.make_agent(timeout_seconds=_LOAD_SECONDS)
                 app.replica = Replica(agent, options.max_waiting)
                 gc.freeze()  # A full collection would walk all that has been imported, and stall every request.
                 logger.info("serving version %d", agent.version)

@@ -1,7 +1,7 @@
 """The demo's options and its result."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,12 +20,13 @@ def demo(
         typer.Option("--dir", help="For the policy, the plot and logs. An earlier demo there is replaced."),
     ] = Path("headrace-demo"),
     agents: Annotated[int, typer.Option(min=1, max=64, help="How many agent processes.")] = 2,
+    strategy: Annotated[Literal["immediate", "guarded"], typer.Option(help="How versions go live.")] = "immediate",
     as_json: Json = False,
 ) -> None:
     """Run a broker, a learner and agents until the policy reaches its target. Exits with 1 if it does not."""
     from headrace_cli.demo.run import Plan, run_demo
 
-    result = run_demo(Plan(env, seed, target, max_seconds, folder, agents))
+    result = run_demo(Plan(env, seed, target, max_seconds, folder, agents, strategy))
     report(result, as_json)
     if not result["solved"]:
         raise typer.Exit(1)

@@ -25,8 +25,9 @@ _FOLDERS = ("kafka", "data", "agents", "logs")
 class Processes:
     """Leaving the block stops them all: agents, then the learner, then the broker."""
 
-    def __init__(self, folder: Path, env: str, seed: int, agents: int) -> None:
+    def __init__(self, folder: Path, env: str, seed: int, agents: int, strategy: str) -> None:
         self._folder, self._env, self._seed, self._agents = folder.absolute(), env, seed, agents
+        self._values = {"seed": seed, "rollout.strategy": strategy}
         self._children: dict[str, Child] = {}
 
     def __enter__(self) -> Self:
@@ -35,7 +36,7 @@ class Processes:
             broker = stack.enter_context(LocalBroker(self._folder / "kafka"))
             self._children["Kafka"] = broker.child
             self.cluster = Cluster(broker.bootstrap_servers)
-            values = {"seed": self._seed, "kafka.bootstrap_servers": broker.bootstrap_servers}
+            values = self._values | {"kafka.bootstrap_servers": broker.bootstrap_servers}
             (self._folder / CONFIG).write_text(template(TOPICS.name, self._env, values), encoding="utf-8")
             self._start(stack, "learner", "learn")
             for number in range(self._agents):

@@ -21,7 +21,7 @@ from headrace_infra.processes import interrupt_on_signals
 from headrace_infra.provision import partition_bounds
 from headrace_infra.reading import PartitionReader, Tail
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import Rollout, Status
+from headrace_schemas.records import NO_VERSION, Rollout, Status
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.transitions import TransitionCodec
 
@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     max_seconds: float
     folder: Path
     agents: int
+    strategy: str
 
 
 class Verdict(NamedTuple):
@@ -68,7 +69,7 @@ def run_demo(plan: Plan) -> dict[str, Any]:
         raise HeadraceError(f"{plan.env} names no return at which it is solved; give one with --target")
     curve = Curve(plan.env, target)
     with interrupt_on_signals() as shield, ExitStack() as stack:
-        processes = stack.enter_context(Processes(plan.folder, plan.env, plan.seed, plan.agents))
+        processes = stack.enter_context(Processes(plan.folder, plan.env, plan.seed, plan.agents, plan.strategy))
         stack.callback(shield)
         judge = Judge(plan.env, target, plan.seed, stack)
         with View(curve) as view:
@@ -96,7 +97,7 @@ def _watch(processes: Processes, judge: Judge, view: View, curve: Curve, max_sec
     cluster, deadline = processes.cluster, time.monotonic() + _START_SECONDS
     best: Verdict | None = None
     rollout: Rollout | None = None
-    tested_steps, started = -_TEST_EVERY_STEPS, False
+    tested, tested_steps, started = NO_VERSION, -_TEST_EVERY_STEPS, False
     with (
         closing(Tail(cluster, TOPICS.status, Status)) as statuses,
         closing(Tail(cluster, TOPICS.rollout, Rollout)) as rollouts,
@@ -114,7 +115,8 @@ def _watch(processes: Processes, judge: Judge, view: View, curve: Curve, max_sec
                         started, deadline = True, time.monotonic() + max_seconds
             except UnavailableError:
                 time.sleep(0.1)  # The learner has not made its topics yet.
-            if started and rollout and rollout.steps >= tested_steps + _TEST_EVERY_STEPS:
+            if started and rollout and rollout.steps >= tested_steps + _TEST_EVERY_STEPS and rollout.live != tested:
+                tested = rollout.live
                 verdict, tested_steps = judge.test(policies.fetch(versions, rollout.live)), rollout.steps
                 curve.add_test(verdict.model.manifest.steps, verdict.mean_return)
                 best = verdict if not best or verdict.solved or verdict.mean_return > best.mean_return else best

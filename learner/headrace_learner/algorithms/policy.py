@@ -17,10 +17,13 @@ class DiscretePolicy(nn.Module):
 
     def forward(self, *given: Tensor) -> Tensor:
         """Each part of the observation, then a mask for each, or one for all."""
+        return self.masked_scores(*given).argmax(1)
+
+    def masked_scores(self, *given: Tensor) -> Tensor:
         *raw, mask = given
         observation = self.inputs(raw)
         mask = mask.expand(observation.shape[0], -1)
-        return torch.where(mask, self.scores(observation, mask), -math.inf).argmax(1)
+        return torch.where(mask, self.scores(observation, mask), -math.inf)
 
 
 class _Bounds(nn.Module):

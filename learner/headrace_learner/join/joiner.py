@@ -12,10 +12,10 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message,
 from msgspec.structs import replace
 from opentelemetry.trace import SpanContext
 
-from headrace_infra import policies, telemetry
+from headrace_infra import telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
 from headrace_infra.provision import create_topics, describe_topic
-from headrace_infra.reading import offset_of
+from headrace_infra.reading import newest_record, offset_of
 from headrace_learner.join.cache import JoinCache
 from headrace_learner.join.commit import Committer
 from headrace_learner.join.progress import committed_progress
@@ -25,6 +25,7 @@ from headrace_learner.join.timing import IDLE_TICK_INTERVAL, tick_interval
 from headrace_learner.settings import Settings
 from headrace_learner.training.topic_watch import TopicWatch
 from headrace_schemas.decisions import SHARDS, Place, ShardProgress
+from headrace_schemas.records import Rollout
 from headrace_schemas.topics import Topics
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Joiner:
             self._cache = stack.enter_context(closing(JoinCache(folder)))
             create_topics(self._cluster, self._topics, settings.kafka.partitions, settings.kafka.retention_days, True)
             # Agents go by the published spaces. Those in the file may be an edit that the learner has refused.
-            spaces = policies.published_spaces(self._cluster, self._topics) or settings.spaces.resolve()
+            rollout = newest_record(self._cluster, self._topics.rollout, Rollout)
+            spaces = rollout.spaces if rollout else settings.spaces.resolve()
             self._rows = Rows(spaces)
             self._most_work = min(_WORK, _WORK_BYTES // self._rows.step_bytes)
             self._topic_id = describe_topic(self._cluster.admin(), self._topics.decisions).id

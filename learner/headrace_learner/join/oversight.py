@@ -56,6 +56,12 @@ class JoinWatch:
         self._tail = Tail(cluster, topics.joins, JoinProgress)
         self._since, self._look_at = now_micros(), 0.0
         self.counts: dict[str, int] = {}
+        self._doubt: str | None = None
+
+    def doubt(self) -> str | None:
+        """Why joined rewards cannot be trusted just now, if they cannot."""
+        self.look()
+        return self._doubt
 
     def look(self, now: bool = False) -> None:
         if time.monotonic() < self._look_at and not now:
@@ -65,7 +71,9 @@ class JoinWatch:
             for record, _ in self._tail.poll(0):
                 self._progress.add(record)
         self.counts = self._progress.counts
-        for key, message in self._progress.alerts(self._since).items():
+        alerts = self._progress.alerts(self._since)
+        self._doubt = "many rewards are late or match no decision" if alerts["late"] or alerts["unmatched"] else None
+        for key, message in alerts.items():
             self._alerts.set(f"joins {key}", message) if message else self._alerts.clear(f"joins {key}")
 
     def close(self) -> None:

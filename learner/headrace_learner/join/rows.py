@@ -24,6 +24,10 @@ class Rows:
         time: int = _LONG.unpack_from(step, self._at["event_time"])[0]
         return time
 
+    def segment(self, step: bytes) -> bytes:
+        """Until a step is stitched, its index names the segment for which its arm was drawn."""
+        return step[self._at["index"] : self._at["event_time"]]
+
     def action(self, step: bytes) -> bytes:
         return step[self._at["action"] : self._at["applied"]]
 

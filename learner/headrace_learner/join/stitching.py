@@ -143,9 +143,8 @@ class Stitcher:
             output.stitched.append(row)
         elif held:
             began, last, now = (time // period(rules) for time in (episode.began, episode.heard, piece.arrived))
-            output.stitched.append(
-                self._rows.continued(held.data, episode.index, piece.data, cut := began < last < now)
-            )
+            cut = began < last < now or self._rows.segment(held.data) != self._rows.segment(piece.data)
+            output.stitched.append(self._rows.continued(held.data, episode.index, piece.data, cut))
             episode.index = 0 if cut else episode.index + 1
         else:
             episode.index, episode.began = 0, piece.arrived

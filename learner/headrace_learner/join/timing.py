@@ -32,6 +32,11 @@ def period(rules: Rules) -> int:
     return max(_LEAST_PERIOD, 4 * rules.quiet)
 
 
+def longest_wait(rules: Rules) -> int:
+    """From a decision of an episode to its step, if the joiner keeps up."""
+    return rules.window + slack(rules) + rules.quiet + 2 * tick_interval(rules)
+
+
 def needed_from(place: Place, rules: Rules, has_episodes: bool) -> int:
     """Open windows need the ids remembered as they opened. Open episodes need their period, and the one before."""
     oldest_period = (place.stitched - 2 * rules.quiet) // period(rules) - 1

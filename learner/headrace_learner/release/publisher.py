@@ -1,4 +1,4 @@
-"""Writes the journal, versions and rollout records in Kafka transactions, off the training thread.
+"""Writes the journal, versions, rollout records and their history in Kafka transactions, off the training thread.
 
 A version is in the same transaction as the rounds behind it, or a later one. The transactional id is the
 loop's, so a second learner fences the first.
@@ -10,14 +10,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message
-from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
+from msgspec.structs import replace
+from opentelemetry.trace import SpanContext
 
 from headrace_infra import policies, telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.policies import Model
 from headrace_infra.reading import newest_record, offset_of
 from headrace_learner.alerts import Alerts
+from headrace_learner.release.draft import UNSENT
 from headrace_learner.release.tenure import Tenure
+from headrace_schemas.control import Change, GuardState
 from headrace_schemas.records import JournalBranch, JournalRound, Rollout, VersionRef, encode, now_micros
 from headrace_schemas.topics import Topics
 
@@ -28,13 +31,15 @@ _CALL_SECONDS = 2.0
 
 
 class Release(NamedTuple):
-    """A new rollout record. `live` is a version to publish with it, or one that Kafka already has."""
+    """A new rollout record, and what commits with it."""
 
-    number: int
-    live: Model | VersionRef
-    exploration: float
-    steps: int
-    link: SpanContext = INVALID_SPAN_CONTEXT
+    rollout: Rollout
+    model: Model | None
+    state: GuardState | None
+    changes: list[Change]
+    doomed: list[bytes]
+    """Keys to delete from the policies topic."""
+    link: SpanContext
 
 
 class Publisher:
@@ -151,14 +156,19 @@ class Publisher:
             self._changed.notify_all()
 
     def _publish(self, release: Release) -> Rollout | None:
-        live = release.live
-        version = live.manifest.version if isinstance(live, Model) else live.version
-        topic = self._topics.policies if isinstance(live, Model) else self._topics.rollout
-        with telemetry.kafka_span("publish", "send", topic, {"headrace.version": version}, [release.link]):
-            ref = self._send_model(live) if isinstance(live, Model) else live
-            return self._commit(
-                Rollout(self.branch, release.number, ref, release.exploration, release.steps, now_micros())
-            )
+        rollout, topics, produce = release.rollout, self._topics, self._producer.produce
+        topic, about = (topics.policies, rollout.latest) if release.model else (topics.rollout, rollout.live)
+        with telemetry.kafka_span("publish", "send", topic, {"headrace.version": about.version}, [release.link]):
+            if release.model:
+                ref = self._send_model(release.model)
+                rollout = replace(rollout, latest=ref, live=ref if rollout.live.offset == UNSENT else rollout.live)
+            if release.state:
+                produce(topics.guard, encode(release.state), b"guard", 0)
+            for change in release.changes:
+                produce(topics.history, encode(change), partition=0)
+            for key in release.doomed:
+                produce(topics.policies, None, key, 0)
+            return self._commit(replace(rollout, epoch=self.branch, created_at=now_micros()))
 
     def _send_model(self, model: Model) -> VersionRef:
         reports: list[Message] = []
@@ -166,7 +176,7 @@ class Publisher:
             self._producer.produce(
                 self._topics.policies,
                 encode(part),
-                f"{model.manifest.version}/{part.part}".encode(),
+                policies.part_key(model.manifest.version, part.part),
                 partition=0,
                 headers=telemetry.current_headers(),
                 on_delivery=lambda _, message: reports.append(message),

@@ -1,81 +1,59 @@
-"""Decides when weights become a version, and when agents get a new exploration level."""
+"""Decides when weights become a version, and commits that with whatever else agents are to be told."""
 
 import hashlib
 import math
 import time
-from contextlib import suppress
-from typing import NamedTuple
+from itertools import product
 
+from msgspec.structs import replace
 from opentelemetry.trace import INVALID_SPAN_CONTEXT
 
-from headrace_infra import policies
-from headrace_infra.kafka import Cluster
-from headrace_infra.policies import Model
-from headrace_infra.reading import OffsetGoneError, PartitionReader, newest_record
-from headrace_learner.release.onnx_export import OnnxExporter
+from headrace_infra.policies import PART_BYTES, Model, part_key
+from headrace_learner.release.draft import UNSENT, Draft
+from headrace_learner.release.onnx_export import OnnxExporter, UnsoundError
+from headrace_learner.release.published import Published
 from headrace_learner.release.publisher import Publisher, Release
+from headrace_learner.release.steering import Steering
+from headrace_learner.replay.blocks import Totals
 from headrace_learner.settings import Settings
+from headrace_learner.training.host import Host
 from headrace_learner.training.trainer import Trainer
-from headrace_schemas.errors import HeadraceError, MalformedError
-from headrace_schemas.records import Manifest, PolicyVersion, Position, Rollout, VersionRef, now_micros
-from headrace_schemas.spaces import Spaces
+from headrace_schemas.control import Keeping
+from headrace_schemas.records import NO_VERSION, Manifest, Position, Rollout, VersionRef, now_micros
 
 # If Kafka has lost its versions, nobody knows how many were published after the last checkpoint.
 _VERSION_GAP = 1_000_000
-
-
-class Published(NamedTuple):
-    highest: int = 0
-    live: Manifest | None = None
-    ref: VersionRef = VersionRef(0, 0)
-
-
-def read_published(cluster: Cluster, settings: Settings, spaces: Spaces) -> Published:
-    """The rollout record says which version counts, so a stray one on the policies topic decides nothing."""
-    rollout = newest_record(cluster, settings.topics.rollout, Rollout)
-    with PartitionReader(cluster, settings.topics.policies) as reader:
-        newest = found[0].manifest.version if (found := reader.newest(PolicyVersion)) else 0
-        published = Published(max(newest, rollout.live.version if rollout else 0))
-        # If neither can be read, the learner publishes a version of its own.
-        for named in [rollout, None] if found else []:
-            with suppress(MalformedError, OffsetGoneError):
-                ref = named.live if named else policies.locate(reader, newest)
-                published = Published(published.highest, policies.fetch(reader, ref).manifest, ref)
-                break
-    if published.live and published.live.spaces != spaces:
-        raise HeadraceError(
-            f"spaces: {settings.name!r} has policies for {published.live.spaces}, but the settings give {spaces}. "
-            "A new problem needs a new name."
-        )
-    return published
 
 
 class Releases:
     def __init__(
         self,
         settings: Settings,
+        host: Host,
         trainer: Trainer,
         exporter: OnnxExporter,
         publisher: Publisher,
+        steering: Steering,
         published: Published,
         past_version: int,
-        git_commit: str | None,
     ) -> None:
         """`past_version` is the highest known from elsewhere, in case Kafka has lost its topics."""
-        self._settings, self._trainer, self._exporter, self._publisher = (
-            settings,
-            trainer,
-            exporter,
-            publisher,
-        )
-        self.latest, self._found, self.version = published.live, published.ref, published.highest
+        self._settings, self._trainer, self._exporter = settings, trainer, exporter
+        self._publisher, self._steering, self._git_commit = publisher, steering, host.git_commit
+        self._alerts = host.alerts
+        self.latest, self.version, self._state = published.latest, published.highest, published.state
         if past_version > published.highest:
             self.version = (past_version // _VERSION_GAP + 2) * _VERSION_GAP
-        rollout = publisher.rollout
-        self._number, self._steps = (rollout.number, rollout.steps) if rollout else (0, 0)
-        self._level: float | None = None
-        self._released_at = -math.inf
-        self._recipe, self._git_commit = settings.recipe.model_dump_json(), git_commit
+        rollout = publisher.rollout or Rollout(0, 0, NO_VERSION, 0.0, 0, 0, trainer.spaces, proven=False)
+        self._first: Draft | None = Draft(replace(rollout, latest=published.ref), published.state)
+        if published.emptied:
+            self._first.remember(keeping=Keeping(first=self.version + 1, swept=self.version + 1))
+        if not published.live_is_there:
+            self._first.cancel("guard", "Kafka has lost the live version")
+            self._first.move(live=NO_VERSION, proven=False)
+        steering.resume(self._first)
+        self._steps, self._released_at, self._unsound_at = rollout.steps, -math.inf, -1
+        self._recipe = settings.recipe.model_dump_json()
         self.link = INVALID_SPAN_CONTEXT
 
     @property
@@ -90,36 +68,50 @@ class Releases:
         """A store that is being filled again must not take agents back to random actions."""
         return self._settings.exploration.level(max(stored, self._steps))
 
-    def step(self, position: Position, stored: int, now: bool = False, rolled_back: bool = False) -> None:
-        """Release what has changed, once the interval has passed. `rolled_back` weights go out though older."""
-        waited = time.monotonic() - self._released_at
-        if self._publisher.releasing or not (now or waited >= self._settings.rollout.interval_seconds):
+    def step(self, position: Position, totals: Totals, now: bool = False, rolled_back: bool = False) -> None:
+        """New weights and levels wait for the interval, and nothing else does. `rolled_back` ones go though older."""
+        if self._publisher.releasing:
             return
-        level = self.exploration(stored)
-        # Decisions explore at their version's own level, so that a retry gets the same action on any replica.
-        fixed = None if self._settings.rewards.window_seconds is None else level
-        live: Model | VersionRef
-        if not self.latest or (self._trainer.releasable and (rolled_back or self._has_news(self.latest, fixed))):
-            live = self._new_version(position, fixed)
-        elif level != self._level:
-            committed = self._publisher.rollout
-            live = committed.live if committed and committed.live.version == self.latest.version else self._found
-        else:
+        committed, first, self._first = self._publisher.rollout, self._first, None
+        draft = first or (committed and Draft(committed, self._state))
+        assert draft
+        before, model, stored = draft.rollout, None, totals.head.steps
+        if due := now or time.monotonic() - self._released_at >= self._settings.rollout.interval_seconds:
+            news = rolled_back or not self.latest or self._trainer.updates > self.latest.updates
+            if news and self._trainer.releasable and (model := self._new_version(position, totals)):
+                draft.move(latest=VersionRef(self.version, UNSENT))
+            if (level := self.exploration(stored)) != before.exploration:
+                draft.move(exploration=level)
+        self._steering.steer(draft, self.latest, now)
+        # A retry gets the same action on any replica, so the level for decisions moves only with their versions.
+        if first or (draft.rollout.live, draft.rollout.candidate) != (before.live, before.candidate):
+            deciding = self._settings.rewards.window_seconds is not None
+            draft.move(decision_exploration=self.exploration(stored) if deciding else None)
+        parts = range(self._exporter.size // PART_BYTES + 2)
+        doomed = [part_key(*part) for part in product(self._steering.tidy(draft), parts)]
+        if not (first or draft.rollout != before or draft.state != self._state or draft.changes):
             return
-        self._number, self._steps = self._number + 1, max(stored, self._steps)
-        self._level, self._released_at = level, time.monotonic()
-        self._publisher.release(Release(self._number, live, level, self._steps, self.link))
+        if due and (model or draft.rollout.exploration != before.exploration):
+            self._released_at = time.monotonic()
+        state, self._state = None if draft.state == self._state else draft.state, draft.state
+        self._steps = max(stored, self._steps)
+        draft.move(number=before.number + 1, steps=self._steps)
+        self._publisher.release(Release(draft.rollout, model, state, draft.changes, doomed, self.link))
 
-    def _has_news(self, latest: Manifest, decision_exploration: float | None) -> bool:
-        changed = decision_exploration != latest.decision_exploration and not self.behind
-        return self._trainer.updates > latest.updates or not latest.version or changed
-
-    def _new_version(self, position: Position, decision_exploration: float | None) -> Model:
-        """Until pretraining is over there is only version 0, which tells agents the spaces and never acts."""
-        number, progress = self.version + 1 if self._trainer.releasable else 0, self._trainer.progress
-        onnx, self.version = self._exporter.export(progress, version=number), max(self.version, number)
+    def _new_version(self, position: Position, totals: Totals) -> Model | None:
+        if (progress := self._trainer.progress).updates == self._unsound_at:
+            return None
+        onnx = self._exporter.export(progress, version=self.version + 1)
+        try:
+            self._exporter.verify(onnx, self._trainer.probe)
+        except UnsoundError as error:
+            self._alerts.set("unsound", f"the newest weights are not published: {error}")
+            self._unsound_at, self._released_at = progress.updates, time.monotonic()
+            return None
+        self._alerts.clear("unsound")
+        self.version += 1
         self.latest = Manifest(
-            version=number,
+            version=self.version,
             parent=self.latest.version if self.latest else None,
             position=position,
             spaces=self._trainer.spaces,
@@ -131,6 +123,6 @@ class Releases:
             created_at=now_micros(),
             reward_function=progress.reward_function,
             git_commit=self._git_commit,
-            decision_exploration=decision_exploration,
+            offsets=totals.offsets,
         )
         return Model(self.latest, onnx)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from headrace_schemas.errors import MalformedError
-from headrace_schemas.records import OffsetRange
+from headrace_schemas.records import OffsetRange, PartitionOffset
 
 PackedT = TypeVar("PackedT")
 
@@ -49,6 +49,10 @@ class Totals(Struct, frozen=True):
     missed: int = 0
     topic_id: str | None = None
     bookmarks: dict[int, Bookmark] = field(default_factory=dict)
+
+    @property
+    def offsets(self) -> tuple[PartitionOffset, ...]:
+        return tuple(PartitionOffset(partition, mark.offset) for partition, mark in sorted(self.bookmarks.items()))
 
 
 class Entry(NamedTuple):

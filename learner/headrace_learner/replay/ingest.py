@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
@@ -13,7 +14,7 @@ from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import TopicFacts, ask_about, describe_topic, facts_from
 from headrace_infra.reading import offset_of
 from headrace_learner.alerts import Alerts
-from headrace_learner.replay.blocks import Bookmark
+from headrace_learner.replay.blocks import Bookmark, Entry
 from headrace_learner.replay.group_offsets import GroupOffsets
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
@@ -65,6 +66,8 @@ class Ingest:
         """The next offset of each partition. It can pass the store's, over transaction markers."""
         self.earliest: dict[int, int] = {}
         self.spans: deque[SpanContext] = deque(maxlen=telemetry.MAX_LINKS)
+        self.listener: Callable[[Entry], None] = lambda _: None
+        """Is shown what has just been stored."""
         self._add_partitions(facts.partitions)
         self._group = GroupOffsets(cluster, topics)
 
@@ -101,6 +104,14 @@ class Ingest:
         ends = {partition: self._bounds(partition, not ask_broker)[1] for partition in self.positions}
         return sum(max(0, end - self.positions[partition]) for partition, end in ends.items())
 
+    def clock(self) -> int:
+        """The log's time, in milliseconds, through which every partition is stored."""
+        marks = self._store.totals.bookmarks
+        times = {partition: marks[partition].timestamp if partition in marks else 0 for partition in self.positions}
+        # One offset may be a transaction's marker.
+        behind = [time for number, time in times.items() if self._bounds(number, True)[1] > self.positions[number] + 1]
+        return min(behind, default=max(times.values()))
+
     def _store_batch(self, batch: dict[int, list[Message]]) -> None:
         messages = [message for group in batch.values() for message in group]
         links = map(telemetry.context_of, messages[: telemetry.MAX_LINKS])
@@ -113,6 +124,8 @@ class Ingest:
             self._store.append([entry for entry, _ in results], seen.marks())
             self.positions |= {entry.source.partition: entry.source.end for entry, _ in results}
             self.spans.append(span.get_span_context())
+        for entry, _ in results:
+            self.listener(entry)
 
     def _reject(self, rejections: list[Rejection]) -> None:
         if not rejections:

@@ -16,10 +16,13 @@ from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.checkpoints.location import LocationError
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.recovery import recover
+from headrace_learner.guard.guard import Guard
 from headrace_learner.join.oversight import JoinWatch
 from headrace_learner.release.onnx_export import OnnxExporter
+from headrace_learner.release.published import read_published
 from headrace_learner.release.publisher import Publisher
-from headrace_learner.release.releases import Releases, read_published
+from headrace_learner.release.releases import Releases
+from headrace_learner.release.steering import Steering
 from headrace_learner.replay.blocks import Cursor
 from headrace_learner.replay.ingest import Ingest
 from headrace_learner.settings import Settings
@@ -58,14 +61,15 @@ class Learner:
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days, joining)
         host.tenure.check()
         names = [topics.transitions, topics.rejected, topics.journal, topics.policies, topics.rollout, topics.status]
+        names += [topics.control, topics.guard, topics.history]
         # Ingest sees a new transitions topic for itself, and lets the learner checkpoint first.
         self._topic_watch = TopicWatch(cluster, names, topics.transitions)
         self._joins = stack.enter_context(closing(JoinWatch(cluster, topics, self._alerts))) if joining else None
-        live = read_published(cluster, settings, spaces).live
+        latest = read_published(cluster, settings, spaces).latest
         self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
         stack.enter_context(self.store)
-        if not resumed and live and live.updates:
-            self._start_afresh(live, unreachable)
+        if not resumed and latest and latest.updates:
+            self._start_afresh(latest, unreachable)
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
         if snapshot:
             self.trainer.restore(snapshot)
@@ -100,17 +104,25 @@ class Learner:
         self.rounds = Rounds(self.trainer, self.store, cursor, branch, self._publisher.journal)
         # The learner that was fenced may have published since the first look.
         published, past_version = read_published(cluster, settings, spaces), resumed.version if resumed else 0
+        self._steering = self._open_steering(stack, cluster)
         self._releases = Releases(
-            settings, self.trainer, exporter, self._publisher, published, past_version, host.git_commit
+            settings, host, self.trainer, exporter, self._publisher, self._steering, published, past_version
         )
         self._keeper = Keeper(settings, self.store, self._alerts, resumed)
         stack.callback(self._keeper.close)
         self._checkpoints, self._saved_round = 0, 0
         rolled_back = bool(resumed and resumed.restored_from)
-        self._releases.step(self.rounds.position, self.store.totals.head.steps, True, rolled_back)
+        self._releases.step(self.rounds.position, self.store.totals, True, rolled_back)
         if rolled_back:
             self.checkpoint()  # So that the next start does not publish the rollback again.
         logger.info("learning %r on %s, as branch %d", settings.name, self._device, branch)
+
+    def _open_steering(self, stack: ExitStack, cluster: Cluster) -> Steering:
+        guard, doubt = None, self._joins.doubt if self._joins else lambda: None
+        self._alerts.forget("guard ")
+        if self._settings.rollout.strategy == "guarded":
+            guard = stack.enter_context(closing(Guard(self._settings, self.store, self._ingest, self._alerts, doubt)))
+        return stack.enter_context(closing(Steering(cluster, self._settings, guard)))
 
     def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
@@ -151,7 +163,7 @@ class Learner:
             self._ingest.spans.clear()
             self._releases.link = rounds.span
             self._report_shaping()
-        self._releases.step(rounds.position, self.store.totals.head.steps)
+        self._releases.step(rounds.position, self.store.totals)
         if self._keeper.due(self.trainer.episodes) and rounds.position.round > self._saved_round:
             self.checkpoint()
 
@@ -170,8 +182,13 @@ class Learner:
             )
 
     def idle(self) -> bool:
-        """Whether all that Kafka holds has been stored and trained on."""
-        return self.rounds.caught_up and not self._ingest.lag() and not self._ingest.lag(ask_broker=True)
+        """Whether all that Kafka holds has been stored and trained on, and no validation is under way."""
+        if not self.rounds.caught_up or self._ingest.lag() or self._ingest.lag(ask_broker=True):
+            return False
+        if self._publisher.releasing:
+            return False
+        self._releases.step(self.rounds.position, self.store.totals, now=True)
+        return not (self._publisher.releasing or self._steering.busy)
 
     def checkpoint(self) -> None:
         """Training pauses only for the copy made here."""
@@ -193,7 +210,7 @@ class Learner:
     def finish(self) -> None:
         """Publish the last weights, and take a checkpoint."""
         if safe := self._publisher.barrier()(TIMEOUT_SECONDS):
-            self._releases.step(self.rounds.position, self.store.totals.head.steps, now=True)
+            self._releases.step(self.rounds.position, self.store.totals, now=True)
             safe = self._publisher.barrier()(TIMEOUT_SECONDS)
         if not safe:
             self._publisher.check()
@@ -233,6 +250,8 @@ class Learner:
             offsets=tuple(PartitionOffset(*position) for position in self._ingest.positions.items()),
             live_version=rollout.live.version if rollout else 0,
             latest_version=self._releases.version,
+            rollout=self._steering.activity,
+            canary=self._steering.evidence(),
             checkpoint_at=self._keeper.newest.created_at if self._keeper.newest else None,
             repair_from=self._keeper.repair_from(self._ingest.earliest),
             rss_bytes=self._heartbeat.rss_bytes,

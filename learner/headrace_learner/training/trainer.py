@@ -17,7 +17,7 @@ from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import Steps, ends_episode
 
-_REFIT_UPDATES = 256
+_REFIT_UPDATES, _PROBE_STEPS = 256, 64
 # A fit sees up to this many steps, and fewer if they are wide.
 _REFIT_STEPS, _LEAST_REFIT_STEPS, _REFIT_VALUES = 2048, 256, 2**20
 # A round with large observations is gathered in slices of about this many values.
@@ -49,6 +49,8 @@ class Trainer:
         self._step_values = sum(space.size for space in spaces.observation) + spaces.action.n
         self.episodes = self.updates = self._pretrain_from = 0
         self._credit, self._masked = 0.0, False
+        self.probe: Steps | None = None
+        """A few of the last steps admitted, to try each version on."""
 
     @property
     def steps(self) -> int:
@@ -101,6 +103,7 @@ class Trainer:
         self.episodes += int(ends_episode(steps).sum())
         self._masked = self._masked or (self.spaces.discrete and bool(steps["mask"].any()))
         self.working_set.admit(steps)
+        self.probe = steps[-_PROBE_STEPS:].copy() if len(steps) else self.probe
 
     def train(self, updates: int) -> float:
         """Run one round's updates, and return their mean loss."""

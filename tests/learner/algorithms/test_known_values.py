@@ -117,7 +117,7 @@ def test_nothing_acts_until_the_first_version_has_learned_from_the_logs(loop):
     agent = prepare(loop, CHOICE, 10, ratio=0.1, closeness=0.5)
     episode = agent.episode(FIRST)
     assert agent.version == loop.learn()["live_version"] == 0
-    with pytest.raises(HeadraceError, match="no version to act on yet"):
+    with pytest.raises(HeadraceError, match="no version to act on"):
         episode.act()
     with pytest.raises(HeadraceError, match=r"no version .* has been published yet"):
         loop.exported()

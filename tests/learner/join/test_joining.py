@@ -177,6 +177,6 @@ def test_decisions_need_a_window(loop):
         with pytest.raises(HeadraceError, match=r"rewards\.window_seconds"):
             call()
     loop.configure(rewards={"window_seconds": 5})
-    version = loop.here("learn", "--until-idle", "--no-join")["live_version"]
-    wait_until(lambda: agent.version == version, "the version that has a window")
-    assert agent.decide(seen(1)).version == version == 2
+    loop.here("learn", "--until-idle", "--no-join")
+    wait_until(lambda: agent.serving.decision_exploration, "the rollout that has a window")
+    assert agent.decide(seen(1)).version == 1

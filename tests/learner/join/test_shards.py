@@ -185,6 +185,13 @@ def test_an_episode_is_put_in_order_and_ends_as_it_is_told_or_when_quiet(make):
     assert [record.reason for record in bench.unjoined] == ["episode 'a' was not open at the time of its ending"]
 
 
+def test_an_episode_is_cut_where_its_arm_was_drawn_afresh(make):
+    bench = make(quiet_seconds=60)
+    bench.send(0, *(decided(number, "a", number, segment=number // 3) for number in range(1, 5)))
+    bench.settle(40)
+    assert story(bench.steps) == [(1, 2, 0, 0, 0), (2, 3, 1, 0, 1), (3, 4, 0, 0, 0)]
+
+
 def test_a_decision_from_before_what_is_stitched_is_reported(make):
     bench = make(quiet_seconds=60)
     bench.send(0, decided(2, "a", time=2))

@@ -54,7 +54,7 @@ def test_one_nan_ruins_the_network(kind):
         ("probability", 0),
         ("exploration", 2),
         ("index", -1),
-        ("arm", 3),
+        ("arm", 4),
     ],
 )
 def test_a_value_out_of_range_costs_only_its_step(field, value):

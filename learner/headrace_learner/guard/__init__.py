@@ -1,0 +1,1 @@
+"""Keeps bad versions from the fleet: canaries, and the evidence that decides them."""

@@ -1,0 +1,215 @@
+"""The `guarded` strategy: the newest version is validated, then canaried, then promoted or rolled back."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+
+from headrace_infra.kafka import Cluster
+from headrace_infra.reading import OffsetGoneError
+from headrace_learner.alerts import Alerts
+from headrace_learner.guard.evidence import Evidence
+from headrace_learner.guard.sequential import Trial, Verdict, terms_for
+from headrace_learner.guard.usual import UsualReturns
+from headrace_learner.guard.validator import Validator
+from headrace_learner.release.draft import Draft
+from headrace_learner.replay.blocks import Entry
+from headrace_learner.replay.ingest import Ingest
+from headrace_learner.replay.store import ReplayStore
+from headrace_learner.settings import Settings
+from headrace_schemas.control import Canary, Shift, Usual
+from headrace_schemas.records import Manifest, VersionRef
+
+GUARD = "guard"
+_LOOK_SECONDS = 0.05
+# Looking takes no more than this share of the learner's time, however many episodes are open.
+_MOST_TIME = 0.05
+_LEAST_USUAL = 30
+_FAILURES_TO_ALERT = 5
+_VERDICTS: dict[Verdict, str] = {
+    "promoted": "its returns are {}",
+    "rolled_back": "its returns are lower than the live version's",
+    "inconclusive": "its returns could not be told from the live version's within the cap",
+}
+
+
+class Guard:
+    """All that it must not forget is in the draft's state, which commits with the rollout record."""
+
+    def __init__(
+        self, settings: Settings, store: ReplayStore, ingest: Ingest, alerts: Alerts, doubt: Callable[[], str | None]
+    ) -> None:
+        """`doubt` says why rewards cannot be trusted just now, if they cannot."""
+        self._settings, self._store, self._ingest, self._alerts, self._doubt = settings, store, ingest, alerts, doubt
+        self._evidence = Evidence(settings, store.spaces, Usual())
+        self._validator: Validator | None = None
+        self._chosen_at = self._failures = 0
+        self._look_at = 0.0
+        self._shown: tuple[int, dict[str, float]] = (-1, {})
+        self.chosen: VersionRef | None = None
+        """The next candidate, until its canary starts."""
+        self.activity = "starting"
+
+    def resume(self, draft: Draft, cluster: Cluster) -> None:
+        """Call before ingest's first step."""
+        self._evidence.usual = UsualReturns(draft.state.usual)
+        self._ingest.listener = self._take
+        if (canary := draft.state.canary) and canary.topic_id == self._store.totals.topic_id:
+            self._evidence.start(canary, draft.rollout.candidate_share)
+            with suppress(OffsetGoneError):
+                return self._evidence.catch_up(cluster, self._store.totals)
+        return draft.cancel(GUARD, "Kafka no longer holds its evidence")
+
+    def close(self) -> None:
+        if self._validator:
+            self._validator.close()
+        self._validator = self.chosen = None
+
+    @property
+    def busy(self) -> bool:
+        return self._validator is not None
+
+    @property
+    def usual(self) -> Usual:
+        return self._evidence.usual.saved()
+
+    def evidence(self) -> dict[str, float]:
+        if not (trial := self._evidence.trial):
+            return {}
+        # The interval costs time in proportion to the episodes, so it is worked out as they grow by a share.
+        if not 0 <= trial.episodes - self._shown[0] <= trial.episodes // 200:
+            self._shown = trial.episodes, trial.evidence()
+        return self._shown[1]
+
+    def forget_usual(self) -> None:
+        self._evidence.usual = UsualReturns(Usual(self._evidence.usual.version))
+
+    def step(self, draft: Draft, latest: Manifest | None, paused: bool, now: bool) -> None:
+        if not draft.state.canary:
+            self._evidence.stop()
+        if (started := time.monotonic()) < self._look_at and not now:
+            return
+        if draft.served != self._evidence.usual.version:
+            self._evidence.follow(draft.served)
+        self._watch_rewards(draft, self._evidence.look(self._ingest.clock(), draft.rollout.live.version))
+        self._look_at = started + max(_LOOK_SECONDS, (time.monotonic() - started) / _MOST_TIME)
+        held = "the reward has shifted" if draft.state.shift else self._doubt()
+        if held or paused:
+            draft.cancel(GUARD, held or "promotion is paused")
+            self._evidence.stop()
+            self.close()
+            self.activity = f"promotion is held, since {held}"
+        elif self._evidence.trial:
+            self._judge(draft, self._evidence.trial)
+        else:
+            self._prepare(draft, latest)
+
+    def _take(self, entry: Entry) -> None:
+        self._evidence.tally.take(np.frombuffer(entry.rows, self._store.dtype), entry.timestamp)
+
+    def _watch_rewards(self, draft: Draft, found: Shift | None) -> None:
+        if found and not draft.state.shift:
+            draft.remember(shift=found)
+            draft.note("held", found.version, GUARD, "the reward has shifted", msgspec.to_builtins(found))
+        elif (shift := draft.state.shift) and self._evidence.usual.is_over(shift):
+            draft.remember(shift=None)
+            draft.note("released", shift.version, GUARD, "returns are back where they were")
+        self._alert(
+            "shift",
+            (shift := draft.state.shift)
+            and f"the mean return went from {shift.before:.4g} to {shift.after:.4g} under an unchanged version, "
+            "so promotion is held. Check the reward; if it is right, run `headrace policies resume`.",
+        )
+        tally = self._evidence.tally
+        self._alert(
+            "quiet",
+            tally.abandoned > max(_LEAST_USUAL, 4 * tally.finished)
+            and "most episodes go quiet before they end, and canaries count only their first steps. "
+            "If their steps are that far apart, raise rollout.quiet_seconds.",
+        )
+
+    def _alert(self, key: str, message: object) -> None:
+        """Anything false clears it."""
+        self._alerts.set(f"guard {key}", str(message)) if message else self._alerts.clear(f"guard {key}")
+
+    def _prepare(self, draft: Draft, latest: Manifest | None) -> None:
+        rollout, stored = draft.rollout, self._store.totals.head.steps
+        # With nothing live, no agent can act, so there are neither new steps to wait for nor returns to compare with.
+        first = not (rollout.live.version or rollout.control)
+        if not self.chosen:
+            settled = rollout.latest == rollout.live and rollout.proven
+            if not (latest and latest.updates and latest.version > draft.state.judged) or settled:
+                self.activity = "waiting for a new version"
+            elif not first and (known := len(self._evidence.usual)) < _LEAST_USUAL:
+                self.activity = f"waiting for episodes of the live version: {known} of {_LEAST_USUAL}"
+            elif rollout.latest.offset >= 0:
+                self.chosen, self._chosen_at = rollout.latest, min(latest.steps, stored)
+        if self.chosen and not self._validator:
+            if not first and (fresh := stored - self._chosen_at) < (wanted := self._settings.rollout.validation_steps):
+                self.activity = f"version {self.chosen.version} waits for steps to be validated on: {fresh} of {wanted}"
+            else:
+                self._validator = Validator(self._settings, self.chosen, rollout.live)
+                self.activity = f"validating version {self.chosen.version}"
+        if self.chosen and self._validator and (result := self._validator.result()):
+            chosen = self.chosen
+            self.close()
+            self._alert("validation", isinstance(result, str) and f"no version can be validated: {result}")
+            if isinstance(result, str) or not result.passed:
+                reason = f"validation failed: {result}" if isinstance(result, str) else result.summary
+                draft.remember(judged=chosen.version)
+                draft.note("rejected", chosen.version, GUARD, reason, {} if isinstance(result, str) else result)
+                self._count_failure()
+            elif first:
+                draft.make_live(chosen, False, "started", GUARD, "nothing was live, and it passed validation", result)
+            else:
+                self._start(draft, chosen, result.summary, result)
+
+    def _start(self, draft: Draft, chosen: VersionRef, reason: str, report: object) -> None:
+        state, options, totals = draft.state, self._settings.rollout, self._store.totals
+        if len(self._evidence.usual) < _LEAST_USUAL:
+            return
+        debt = state.debt if draft.served else None
+        terms = terms_for(self._evidence.usual.recent, debt, options.canary_episodes, state.inconclusive)
+        canary = Canary(chosen.version, draft.rollout.number + 1, totals.offsets, str(totals.topic_id), terms)
+        draft.remember(canary=canary, judged=chosen.version)
+        draft.move(candidate=chosen, candidate_share=options.canary_share)
+        draft.note("canary", chosen.version, GUARD, reason, report)
+        self._evidence.start(canary, options.canary_share)
+        self._shown, self.activity = (-1, {}), f"version {chosen.version} is in its canary"
+
+    def _judge(self, draft: Draft, trial: Trial) -> None:
+        state, candidate = draft.state, draft.rollout.candidate
+        assert candidate
+        self.activity = f"version {candidate.version} is in its canary"
+        if (verdict := trial.verdict) is None:
+            if trial.share > draft.rollout.candidate_share:
+                draft.move(candidate_share=trial.share)
+                draft.note("widened", candidate.version, GUARD, f"to {trial.share:.0%} of episodes", trial.evidence())
+            return
+        evidence = trial.evidence()
+        better = evidence["difference_low"] >= 0 or not trial.terms.margin
+        reason = _VERDICTS[verdict].format("higher" if better else "not lower by more than the margin")
+        draft.end_canary()
+        draft.remember(inconclusive=state.inconclusive + 1 if verdict == "inconclusive" else 0)
+        if verdict == "promoted":
+            draft.remember(debt=trial.debt_after(state.debt))
+            draft.make_live(candidate, True, verdict, GUARD, reason, evidence)
+            self._evidence.follow(candidate.version)
+            self._failures = 0
+            self._alert("failures", None)
+        else:
+            draft.note(verdict, candidate.version, GUARD, reason, evidence)
+        if verdict == "rolled_back":
+            self._count_failure()
+        self._evidence.stop()
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        self._alert(
+            "failures",
+            self._failures >= _FAILURES_TO_ALERT
+            and f"{_FAILURES_TO_ALERT} or more versions since the last promotion were rejected or rolled back, so "
+            "training is behind the live version. See `headrace policies list`.",
+        )

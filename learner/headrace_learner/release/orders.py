@@ -1,0 +1,150 @@
+"""Operators' orders. They go straight to agents, so they work with the learner down."""
+
+import getpass
+import os
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+from confluent_kafka import KafkaException
+from msgspec.structs import replace
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
+
+from headrace_agents.policy import Policy
+from headrace_infra import policies
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
+from headrace_infra.reading import PartitionReader, newest_record
+from headrace_schemas.control import Change, Control, Kind, obeying
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import NO_VERSION, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.topics import Topics
+
+MAX_LABELS, _MAX_LABEL_CHARACTERS, _MAX_REASON_CHARACTERS = 1000, 100, 1000
+
+
+class _Order(NamedTuple):
+    control: Control
+    kind: Kind
+    version: int
+
+
+class Orders:
+    def __init__(self, cluster: Cluster, topics: Topics, reason: str = "") -> None:
+        if len(reason) > _MAX_REASON_CHARACTERS:
+            raise HeadraceError(f"--reason: expected at most {_MAX_REASON_CHARACTERS:,} characters")
+        self._cluster, self._topics, self._reason = cluster, topics, reason.encode(errors="replace").decode()
+
+    def version_called(self, name: str) -> int:
+        """By its number or a label."""
+        labels = (newest_record(self._cluster, self._topics.control, Control) or Control()).labels
+        if name.strip().isdecimal() and len(name) < 19:
+            return int(name)
+        if name not in labels:
+            raise HeadraceError(f"no version is labelled {name[:200]!r}; `headrace policies list` shows the labels")
+        return labels[name]
+
+    def promote(self, version: int) -> Change:
+        ref = self._loadable(version)
+        return self._give(lambda control, _: _Order(_pinned(control, ref, True), "promoted", version))
+
+    def roll_back(self, version: int, proven: bool = True) -> Change:
+        """To version 0 is to the baseline."""
+        ref = self._loadable(version) if version else NO_VERSION
+        return self._give(lambda old, _: _Order(_pinned(old, ref, proven, paused=True), "rolled_back", version))
+
+    def pause(self) -> Change:
+        """What is live is pinned too, in case the learner is promoting at this very moment."""
+        return self._give(
+            lambda old, rollout: _Order(
+                _pinned(old, rollout.live, rollout.proven, paused=True), "paused", rollout.live.version
+            )
+        )
+
+    def resume(self) -> Change:
+        def order(old: Control, rollout: Rollout) -> _Order:
+            pending = old.paused or old.number > rollout.control
+            control = _pinned(old, old.live if pending else None, old.proven, paused=False)
+            return _Order(control, "resumed", rollout.live.version)
+
+        return self._give(order)
+
+    def label(self, version: int, label: str, remove: bool) -> Change:
+        if not (label.isprintable() and 0 < len(label) <= _MAX_LABEL_CHARACTERS) or label.strip().isdecimal():
+            raise HeadraceError(f"label: expected 1 to {_MAX_LABEL_CHARACTERS} printable characters, and no number")
+        self._loadable(version)
+        self._reason = f"{label}: {self._reason}" if self._reason else label
+
+        def order(old: Control, _: Rollout) -> _Order:
+            labels = {name: number for name, number in old.labels.items() if name != label}
+            if remove and old.labels.get(label) != version:
+                raise HeadraceError(f"version {version} is not labelled {label!r}")
+            if not remove and len(labels) >= MAX_LABELS:
+                raise HeadraceError(f"a loop has at most {MAX_LABELS:,} labels; remove some")
+            labels |= {} if remove else {label: version}
+            return _Order(replace(old, labels=labels), "unlabelled" if remove else "labelled", version)
+
+        return self._give(order)
+
+    def live_before(self, micros: int | None) -> tuple[int, bool]:
+        """The newest version that was live by then and is still kept, and whether it was proven.
+
+        With no time, the newest that is older than the live one and was not rolled back from.
+        """
+        kept, now = policies.keeping(self._cluster, self._topics), self._rollout()
+        below = obeying(now, newest_record(self._cluster, self._topics.control, Control)).live.version
+        with PartitionReader(self._cluster, self._topics.history) as reader, closing(reader.backwards(Change)) as past:
+            left, undone = set[int](), False
+            for change, _ in past:
+                left |= {change.live} if undone else set()
+                undone = change.kind == "rolled_back" and change.version == change.live
+                fits = (
+                    change.live < below and change.live not in left if micros is None else change.created_at <= micros
+                )
+                if fits and (not change.live or kept.holds(change.live)):
+                    return change.live, change.proven
+        when = "before the live one" if micros is None else "by then"
+        raise HeadraceError(f"no version that is still kept was live {when}; name one, or use --baseline")
+
+    def _loadable(self, version: int) -> VersionRef:
+        with PartitionReader(self._cluster, self._topics.policies) as reader:
+            ref = policies.find(reader, policies.keeping(self._cluster, self._topics), version)
+            Policy(policies.fetch(reader, ref))
+        return ref
+
+    def _rollout(self) -> Rollout:
+        if (rollout := newest_record(self._cluster, self._topics.rollout, Rollout)) is None:
+            raise HeadraceError(f"no learner has published for {self._topics.name!r} yet")
+        return rollout
+
+    def _give(self, decide: Callable[[Control, Rollout], _Order]) -> Change:
+        """Two commands at once share a transactional id, so one is fenced, and starts again from the other's order."""
+        rollout = self._rollout()
+        patiently = Retrying(
+            retry=retry_if_exception_type(KafkaException),
+            stop=stop_after_attempt(8),
+            wait=wait_random(0, 1),
+            reraise=True,
+        )
+        try:
+            return patiently(self._commit, decide, rollout)
+        except KafkaException as error:
+            raise HeadraceError(f"Kafka has not taken the order: {error.args[0].str()}") from error
+
+    def _commit(self, decide: Callable[[Control, Rollout], _Order], rollout: Rollout) -> Change:
+        producer = self._cluster.producer({"transactional.id": f"{self._topics.name}.operator"})
+        producer.init_transactions(TIMEOUT_SECONDS)
+        old = newest_record(self._cluster, self._topics.control, Control) or Control()
+        control, kind, version = decide(old, obeying(rollout, old))
+        if control.number != old.number:
+            control = replace(control, number=max(control.number, rollout.control + 1))
+        after, by = obeying(rollout, control), f"{getpass.getuser()}@{os.uname().nodename}"
+        change = Change(kind, version, after.live.version, after.proven, by, self._reason, now_micros())
+        producer.begin_transaction()
+        producer.produce(self._topics.control, encode(control), b"control", 0)
+        producer.produce(self._topics.history, encode(change), partition=0)
+        producer.commit_transaction(TIMEOUT_SECONDS)
+        return change
+
+
+def _pinned(old: Control, live: VersionRef | None, proven: bool, paused: bool | None = None) -> Control:
+    return Control(old.number + 1, live, proven, old.paused if paused is None else paused, old.labels)

@@ -1,0 +1,1 @@
+"""Judges a version before any agent has run it. Needs no torch."""

@@ -1,0 +1,43 @@
+"""What a validation is given, and what it finds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from headrace_schemas.records import VersionRef
+
+
+class Job(Struct):
+    settings: str
+    candidate: VersionRef
+    live: VersionRef
+    module_path: list[str]
+
+
+class Finding(Struct, frozen=True):
+    """An estimate has a 95% interval. One of a difference is the version's, less that of what it is compared with."""
+
+    check: str
+    result: Literal["passed", "failed", "advisory", "cannot tell"]
+    detail: str
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+    effective_samples: float | None = None
+
+
+class Report(Struct, frozen=True):
+    version: int
+    live: int
+    steps: int
+    """How many logged steps it was judged on. It had trained on none of them."""
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.result != "failed" for finding in self.findings)
+
+    @property
+    def summary(self) -> str:
+        failed = [f"{finding.check}: {finding.detail}" for finding in self.findings if finding.result == "failed"]
+        return "; ".join(failed) or "it passed validation"
