@@ -70,7 +70,7 @@ class AlgorithmSettings(Section):
     gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount for each step."""
     n_step: int = Field(default=5, ge=1, le=100)
-    """How many rewards are summed before the target network's estimate takes over."""
+    """How many rewards are summed before an estimate takes over. 1 unless the strategy is `immediate`."""
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
     """Adam's step size."""
     weight_decay: float = Field(default=0.0, ge=0, le=10)
@@ -221,7 +221,9 @@ class RolloutSettings(Section):
     canary_share: float = Field(default=0.05, gt=0, le=0.5)
     """The share of episodes that a candidate starts with."""
     canary_episodes: int = Field(default=2000, ge=1, le=10**12)
-    """After this many episodes of the fleet, a canary is inconclusive. Each that is doubles it for the next."""
+    """After this many episodes of the fleet, and each time they double, a canary ends unless its candidate leads."""
+    canary_max_episodes: int = Field(default=500_000, ge=1, le=10**12)
+    """After this many, it ends even so."""
     segment_steps: int = Field(default=1000, ge=1, le=10**12)
     """A longer episode counts as segments of this many steps, and each draws its version afresh."""
     segment_seconds: float = Field(default=3600.0, ge=0.001, le=1e9)
@@ -290,6 +292,9 @@ class Recipe(Section):
         defaults = _ALGORITHM_DEFAULTS.get(name, _ALGORITHM_DEFAULTS[usual])
         sections = [key for key in ("algorithm", "replay", "training", "exploration") if hasattr(self, key)]
         values = {key: dict(defaults.get(key, {})) for key in sections}
+        if isinstance(self, Settings) and self.rollout.strategy != "immediate":
+            # Steps come from a version that may be long out of date, and a longer return would learn its habits.
+            values["algorithm"]["n_step"] = 1
         if self.algorithm.closeness:
             # Priorities would make rare actions look common to the network that imitates the logs.
             values["replay"]["priority_exponent"], values["training"]["pretrain_updates"] = 0.0, _PRETRAIN_UPDATES

@@ -138,12 +138,13 @@ def template(name: str, env: str | None, values: dict[str, Any] | None = None) -
     """Every key with its meaning. All but the name, the spaces, a simulator's strategy and `values` are comments."""
     fields = SpacesSettings.model_fields
     spaces = {"env": env} if env else {key: _example(fields[key]) for key in ("observation", "action")}
+    values = ({"rollout.strategy": "immediate"} if env else {}) | (values or {})
+    rollout = {"strategy": values.get("rollout.strategy", "guarded")}
     try:
-        settings = Settings.model_validate({"name": name, "spaces": spaces}).resolved()
+        settings = Settings.model_validate({"name": name, "spaces": spaces, "rollout": rollout}).resolved()
     except ValidationError as error:
         raise SettingsError(_explain(error.errors()[0])) from None
-    active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}}
-    active |= ({"rollout.strategy": "immediate"} if env else {}) | (values or {})
+    active = {"name": name, **{f"spaces.{key}": value for key, value in spaces.items()}, **values}
     top = ["name", "data_dir", "seed"]
     lines = ["## The environment overrides any key, as in HEADRACE_ALGORITHM__LEARNING_RATE=3e-4.", ""]
     lines += _entries(settings, top, "", active)

@@ -48,6 +48,7 @@ class Terms(Struct, frozen=True):
     low: float
     high: float
     margin: float
+    review_episodes: int
     max_episodes: int
 
 
@@ -88,7 +89,6 @@ class Keeping(Struct, frozen=True):
 class GuardState(Struct, frozen=True):
     judged: int = 0
     debt: float = 0.0
-    inconclusive: int = 0
     canary: Canary | None = None
     shift: Shift | None = None
     usual: Usual = Usual()

@@ -27,12 +27,13 @@ class Outcome(NamedTuple):
     trial: Trial
 
 
-def roll_out(draw, difference, random, debt=0.0, each_look=20, inconclusive=0):
-    """A rollback is checked after every comparison, and a promotion at each look."""
+def roll_out(draw, difference, random, debt=0.0, each_look=20, review=DEFAULTS.canary_episodes):
+    """A rollback is checked after every comparison, and a promotion at least after every 2% more episodes."""
     usual = draw(random, np.zeros(random.choice([30, 200, 1000])))
-    trial, served = Trial(terms_for(usual, debt, DEFAULTS.canary_episodes, inconclusive), DEFAULTS.canary_share), 0
+    terms = terms_for(usual, debt, review, DEFAULTS.canary_max_episodes)
+    trial, served = Trial(terms, DEFAULTS.canary_share), 0
     while not trial.verdict:
-        draws = random.random(each_look)
+        draws = random.random(max(each_look, trial.episodes // 50))
         arms = np.where(draws >= MAX_SHARE, COMPARED, np.where(draws < trial.share, CANDIDATE, LIVE))
         trial.add(arms, draw(random, difference * (arms == CANDIDATE)))
         served += int((arms == CANDIDATE).sum())

@@ -31,7 +31,7 @@ _FAILURES_TO_ALERT = 5
 _VERDICTS: dict[Verdict, str] = {
     "promoted": "its returns are {}",
     "rolled_back": "its returns are lower than the live version's",
-    "inconclusive": "its returns could not be told from the live version's within the cap",
+    "inconclusive": "its returns could not be told from the live version's in time",
 }
 
 
@@ -171,7 +171,7 @@ class Guard:
         if len(self._evidence.usual) < _LEAST_USUAL:
             return
         debt = state.debt if draft.served else None
-        terms = terms_for(self._evidence.usual.recent, debt, options.canary_episodes, state.inconclusive)
+        terms = terms_for(self._evidence.usual.recent, debt, options.canary_episodes, options.canary_max_episodes)
         canary = Canary(chosen.version, draft.rollout.number + 1, totals.offsets, str(totals.topic_id), terms)
         draft.remember(canary=canary, judged=chosen.version)
         draft.move(candidate=chosen, candidate_share=options.canary_share)
@@ -192,7 +192,6 @@ class Guard:
         better = evidence["difference_low"] >= 0 or not trial.terms.margin
         reason = _VERDICTS[verdict].format("higher" if better else "not lower by more than the margin")
         draft.end_canary()
-        draft.remember(inconclusive=state.inconclusive + 1 if verdict == "inconclusive" else 0)
         if verdict == "promoted":
             draft.remember(debt=trial.debt_after(state.debt))
             draft.make_live(candidate, True, verdict, GUARD, reason, evidence)

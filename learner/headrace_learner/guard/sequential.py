@@ -24,10 +24,11 @@ _BETS = 0.95 * 0.55 ** np.arange(6)
 _OUTLIER_SHARE = 0.005
 # A version may be this many standard deviations worse than the best before it, and this share of the mean.
 _MOST_DEVIATIONS, _MOST_OF_MEAN = 0.2, 0.05
-_MOST_DOUBLINGS = 8
+# A canary goes on past a review only if the candidate leads by this many standard errors.
+_LEAD = 0.5
 
 
-def terms_for(usual: Floats, debt: float | None, max_episodes: int, inconclusive: int) -> Terms:
+def terms_for(usual: Floats, debt: float | None, review_episodes: int, max_episodes: int) -> Terms:
     """From the live version's returns before the canary. With no `debt`, the candidate has to be better.
 
     A margin is half of what earlier promotions have left of the tolerance, so no run of them can use up more.
@@ -42,8 +43,7 @@ def terms_for(usual: Floats, debt: float | None, max_episodes: int, inconclusive
     tolerance = min(_MOST_DEVIATIONS * spread, _MOST_OF_MEAN * size)
     margin = 0.0 if debt is None else max(0.0, tolerance - debt) / 2
     # The bounds leave room to be worse than the worst so far, and better than the best.
-    cap = max_episodes * 2 ** min(inconclusive, _MOST_DOUBLINGS)
-    return Terms(float(low - spread), float(high + spread), margin, cap)
+    return Terms(float(low - spread), float(high + spread), margin, review_episodes, max_episodes)
 
 
 class Trial:
@@ -55,6 +55,7 @@ class Trial:
         self._counts, self._sums = dict.fromkeys(self._open, 0), dict.fromkeys(self._open, 0.0)
         self._for_promotion, self._for_rollback = np.zeros((2, len(_BETS)))
         self._worse, self._unclipped, self._blocks = False, 0.0, 0
+        self._review_at, self._futile = terms.review_episodes, False
         self.episodes = 0
 
     def add(self, arms: NDArray[np.uint8], returns: Floats) -> None:
@@ -72,6 +73,15 @@ class Trial:
                 self._open = {CANDIDATE: [], COMPARED: []}
         if new:
             self._bet(np.array(new))
+        # A candidate that is merely as good must not keep newer ones waiting until the cap.
+        if self.episodes >= self._review_at:
+            leads = self._all_differences() + self.terms.margin
+            self._futile |= len(leads) < 2 or bool(leads.mean() <= _LEAD * leads.std(ddof=1) / len(leads) ** 0.5)
+            self._review_at *= 2 ** (self.episodes // self._review_at).bit_length()
+
+    def _all_differences(self) -> Floats:
+        self._differences = [np.concatenate([np.empty(0), *self._differences])]
+        return self._differences[0]
 
     def _bet(self, differences: Floats) -> None:
         self._differences.append(differences)
@@ -94,11 +104,11 @@ class Trial:
         plain_agrees = self._unclipped > -self.terms.margin * self._blocks
         if plain_agrees and _stake(self._for_promotion) >= 1 / PROMOTION_RISK:
             return "promoted"
-        return "inconclusive" if self.episodes >= self.terms.max_episodes else None
+        return "inconclusive" if self._futile or self.episodes >= self.terms.max_episodes else None
 
     def interval(self) -> tuple[float, float]:
         """For the candidate's mean clipped return less the live one's. Each end has its own decision's risk."""
-        self._differences = [differences := np.concatenate([np.empty(0), *self._differences])]
+        differences = self._all_differences()
         return self._least(differences, PROMOTION_RISK), -self._least(-differences, ROLLBACK_RISK)
 
     def _least(self, differences: Floats, risk: float) -> float:

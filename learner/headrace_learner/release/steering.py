@@ -80,7 +80,7 @@ class Steering:
         if control.live:
             draft.cancel(GUARD, "an operator has chosen what is live")
             if control.live != draft.rollout.live:
-                draft.remember(debt=0.0, inconclusive=0)
+                draft.remember(debt=0.0)
             draft.move(live=control.live, proven=control.proven)
         if self._guard and control.live:
             self._guard.close()

@@ -139,7 +139,7 @@ def test_a_shift_in_reward_holds_promotion_across_a_restart_until_an_operator_re
 def test_twenty_unlike_plants_that_never_stop_get_canaries_updates_and_rollbacks(guarded):
     """Their levels differ ten times as much as the best and the worst action do."""
     loop = guarded
-    loop.configure(rollout={"segment_steps": 5}, algorithm={"n_step": 1})
+    loop.configure(rollout={"segment_steps": 5})
     loop.start()
     doors, levels = Doors(loop), np.linspace(0, 10, 20)
 

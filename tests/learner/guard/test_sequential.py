@@ -16,7 +16,7 @@ def verdicts(draw, difference, count=ROLLOUTS, **options):
 
 
 def paired(usual, candidate, live, debt=0.0):
-    trial = Trial(terms_for(np.array(usual, float), debt, 10**6, 0), 0.05)
+    trial = Trial(terms_for(np.array(usual, float), debt, 10**6, 10**6), 0.05)
     trial.add(np.tile([CANDIDATE, COMPARED], len(live)), np.column_stack([candidate, live]).ravel().astype(float))
     return trial
 
@@ -32,7 +32,7 @@ def test_the_three_error_rates_hold(kind):
 
 def test_returns_that_drift_for_both_arms_decide_nothing():
     def drifting(random, by):
-        drifting.level += 0.1
+        drifting.level += 0.02
         return random.normal(drifting.level + by)
 
     outcomes = Counter()
@@ -62,17 +62,28 @@ def test_a_version_that_never_earns_a_rare_reward_is_not_called_no_worse():
 
 def test_one_glitch_among_the_usual_returns_does_not_blunt_the_test():
     usual = np.append(np.random.default_rng(0).normal(size=500), 1e12)
-    assert terms_for(usual, 0.0, 1, 0).high < 5
+    assert terms_for(usual, 0.0, 1, 1).high < 5
 
 
 def test_a_run_of_versions_that_are_each_only_not_worse_cannot_slide():
     """Each is 0.03 deviations worse than the one before, which the first margin of 0.1 lets through."""
     random, debt, lost = np.random.default_rng(0), 0.0, 0.0
     for _ in range(20):
-        verdict, *_, trial = roll_out(RETURNS["Gaussian"], -0.03, random, debt, each_look=500, inconclusive=6)
+        verdict, *_, trial = roll_out(RETURNS["Gaussian"], -0.03, random, debt, each_look=500, review=128_000)
         if verdict == "promoted":
             debt, lost = trial.debt_after(debt), lost + 0.03
     assert 0 < lost < 0.2
+
+
+def test_a_canary_goes_past_its_review_only_while_the_candidate_leads_and_never_past_its_cap():
+    random = np.random.default_rng(0)
+    equal, slightly = ([roll_out(RETURNS["Gaussian"], by, random, None) for _ in range(40)] for by in (0, 0.1))
+    assert np.median([run.episodes for run in equal]) < 2100
+    assert sum(run.verdict == "promoted" and run.episodes > 2100 for run in slightly) > 8
+    trial = Trial(terms_for(np.arange(30.0), None, 10, 20), 0.05)
+    for verdict in (None, "inconclusive"):
+        trial.add(np.tile([CANDIDATE, COMPARED], 5), np.tile([15.1, 15], 5))
+        assert trial.verdict == verdict
 
 
 def test_the_share_grows_only_with_the_evidence_and_the_interval_holds_the_truth():
