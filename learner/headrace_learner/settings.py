@@ -337,7 +337,7 @@ class Settings(Recipe):
         if "env" not in spaces:
             return given
         start = {} if exploration.get("schedule") == "constant" else {"start": 1.0}
-        quick = {"interval_seconds": 0.1, "quiet_seconds": 60.0}
+        quick = {"interval_seconds": 0.1, "quiet_seconds": 60.0, "canary_episodes": 400}
         return given | {"exploration": start | exploration, "rollout": quick | rollout}
 
     @model_validator(mode="after")

@@ -181,7 +181,7 @@ def test_the_algorithm_follows_the_action_and_brings_its_own_defaults(load):
     dqn, sac, tuned = (load(text).resolved() for text in (REAL, box, box + "algorithm.n_step = 5"))
     assert (dqn.algorithm.name, dqn.algorithm.n_step) == ("dqn", 1)
     assert load(REAL + 'rollout.strategy = "immediate"').resolved().algorithm.n_step == 5
-    assert (sac.algorithm.name, sac.algorithm.n_step) == ("sac", 3)
+    assert (sac.algorithm.name, sac.algorithm.n_step) == ("sac", 1)
     assert list(differences(sac, tuned)) == ["algorithm.n_step"]
     assert sac.resolved() == sac
 
