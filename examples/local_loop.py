@@ -23,6 +23,7 @@ class Machine:
     def start(self, command, *options):
         folders = dict.fromkeys(["HEADRACE_DATA_DIR", "HEADRACE_STATE_DIR"], str(self.folder))
         variables = os.environ | folders | {"HEADRACE_KAFKA__BOOTSTRAP_SERVERS": self.servers}
+        variables["HEADRACE_LOG_FORMAT"] = "text"
         arguments = [sys.executable, "-m", "headrace_cli", command, self.config, *options]
         self._stack.callback(Child(arguments, self.folder / "log", variables).stop)
 

@@ -211,6 +211,10 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    def note_environment(self, failures: int, problem: str | None) -> None:
+        """For Headrace's own runner: how often its environments have failed, and why, while they keep failing."""
+        self._parts.sender.reporter.note_environment(failures, problem)
+
     def report(self, events: list[Event]) -> None:
         """For Headrace's own HTTP service, which checks a whole batch before it reports any of it."""
         parts = self._connection.parts or self._connection.revive()

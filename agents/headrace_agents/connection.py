@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from headrace_agents.baseline import Baseline
 from headrace_agents.follower import Follower
+from headrace_agents.reporter import Reporter
 from headrace_agents.sender import Delivery, Sender
 from headrace_agents.serving import PolicyCache, Serving
 from headrace_agents.spool import Spool
@@ -114,7 +115,8 @@ class Connection:
                 undo.callback(follower.close)
                 follower.await_policy(timeout_seconds)
             name = agent_id or f"{os.uname().nodename}-{os.getpid()}"
-            sender = Sender(cluster, topics, lambda: follower.serving.packer if follower else None, name, spool)
+            reporter = Reporter(cluster, topics, name, follower)
+            sender = Sender(cluster, topics, lambda: follower.serving if follower else None, reporter, spool)
             undo.pop_all()
         if multiprocessing.parent_process():
             _close_with_worker(os.getpid())

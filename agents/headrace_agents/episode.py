@@ -32,7 +32,7 @@ class Episode:
         self._sight, self._mask = serving.see(observation), serving.packing.no_mask
         self._early = serving.packer is None
         self._choice: Choice | None = None
-        self._version, self._candidate, self._arm = serving.version, 0, LIVE
+        self._version, self._segment, self._candidate, self._arm = serving.version, -1, 0, LIVE
         self.steps = 0
         self.done = False
         if len(connection.open_episodes) >= MAX_OPEN_EPISODES:
@@ -109,6 +109,8 @@ class Episode:
         if serving.packer and any(allowed) and not allows(allowed, int.from_bytes(chosen, "little")):
             raise checks.refuse("action", "one that the mask allows", action)
         choice = Choice(action, chosen, checks.probability(probability, isinstance(allowed, bytes) and bool(allowed)))
+        if self._choice:  # What came of overruling a version counts for or against it in a canary.
+            choice = choice._replace(rollout=self._choice.rollout, arm=self._choice.arm)
         taken = chosen if applied is None else packer.action("applied", applied)
         self._add(parts, serving, choice, taken, allowed, observation, reward, terminated, truncated, next_mask)
 
@@ -164,12 +166,13 @@ class Episode:
             self._early = False
 
     def _ask(self, parts: Parts, serving: Serving, field: str, mask: object) -> Asked:
-        """The arm is drawn as a segment starts, and lasts for as long as its candidate does."""
+        """The arm is drawn at a segment's first `act`, and lasts for as long as its candidate does."""
         allowed, canary = self._mask if mask is None else serving.packing.mask(field, mask), serving.canary
+        segment, drawn = self.steps // serving.segment_steps, self._segment
+        self._segment = segment
         if canary is None:
             return Asked(self._sight, allowed, LIVE, parts.exploration)
-        segment, step = divmod(self.steps, serving.segment_steps)
-        if not step:
+        if segment != drawn:
             self._candidate = canary.policy.version
             self._arm = draw_arm(self._candidate, canary.share, self.id, segment)
         arm = self._arm if self._candidate == canary.policy.version else LIVE

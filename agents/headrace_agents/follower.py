@@ -46,6 +46,8 @@ class Follower:
         self._applied: Applied | None = None
         self._pending: list[Arrival[Rollout]] = []
         self._refused = False
+        self.refusal: str | None = None
+        """Why the newest rollout record could not be applied, if it could not."""
         self._problem = f"no answer from Kafka at {cluster.bootstrap_servers}"
         self._swap_lock = threading.Lock()
         self._ready, self._stop = threading.Event(), threading.Event()
@@ -120,12 +122,15 @@ class Follower:
     def _apply_best(self) -> None:
         """The highest record is tried first. If it is refused or its version is not there, the next has its turn."""
         unavailable: list[Arrival[Rollout]] = []
+        refusal = None
         while self._pending and _rank(self._pending[-1]) >= self._rank and not self._stop.is_set():
             arrival = self._pending.pop()
             try:
                 self._apply(arrival)
+                self.refusal = refusal
                 break
             except Exception as error:
+                self.refusal = refusal = refusal or str(error)[:500]
                 self._report(error)
                 if isinstance(error, UnavailableError):
                     unavailable.append(arrival)
@@ -142,6 +147,7 @@ class Follower:
                     self.serving = self.serving.following(rollout, None, None)
             live = self._load(rollout.live)
             if not (live or self.serving.baseline) and self.serving.policy:
+                self.serving = self.serving._replace(canary=None)
                 raise HeadraceError("the loop was rolled back to its baseline, and this agent has none")
             with self._swap_lock:
                 self._swap(Applied(rollout, live), self._loaded.get(rollout.candidate or NO_VERSION))

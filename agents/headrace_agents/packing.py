@@ -52,6 +52,9 @@ class _Part:
 
     def pack_unsound(self, field: str, value: object) -> bytes:
         """Lets through what a failed sensor gives: NaN, None, or a value past all bounds."""
+        missing = value is None or (isinstance(value, float) and not self._shape and value != value)
+        if missing and (self._space.type != "box" or self._dtype.kind == "f"):
+            return np.full(self._shape, np.nan if self._dtype.kind == "f" else -1, self._dtype).tobytes()
         if self._dtype.kind != "f":
             return self.pack(field, value)
         with suppress(TypeError, ValueError, OverflowError):

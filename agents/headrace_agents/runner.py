@@ -57,6 +57,7 @@ class Runner:
             wait = min(patience.backoff_seconds * 2 ** min(self._in_a_row - 1, 30), patience.max_backoff_seconds)
             level = logging.ERROR if self._in_a_row >= patience.alert_after else logging.WARNING
             logger.log(level, "environment failure %d in a row: %s; next try in %g s", self._in_a_row, problem, wait)
+            self._agent.note_environment(self.failures, problem if level == logging.ERROR else None)
             self._hung = [thread for thread in self._hung if thread.is_alive()]
             if len(self._hung) >= _MAX_HUNG:
                 raise HeadraceError(f"{len(self._hung)} environment calls have never returned")
@@ -93,7 +94,9 @@ class Runner:
                 attempt.calling_since = time.monotonic()
                 taken = simulation.step()
                 allowed, self.steps = allowed - taken, self.steps + taken
-                self._in_a_row = self._in_a_row if attempt.abandoned else 0
+                if self._in_a_row and not attempt.abandoned:
+                    self._in_a_row = 0
+                    self._agent.note_environment(self.failures, None)
         except BaseException as error:  # Environments are users' code, and some call `sys.exit`.
             attempt.problem = f"{type(error).__name__}: {error}"
         attempt.calling_since, attempt.closing = time.monotonic(), True

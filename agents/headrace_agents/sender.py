@@ -14,8 +14,10 @@ from opentelemetry.trace import SpanContext
 from headrace_agents.courier import STALL_SECONDS, Courier, Fate
 from headrace_agents.deferred import Deferred, Pending
 from headrace_agents.packing import Packer
+from headrace_agents.reporter import Reporter
+from headrace_agents.serving import Serving
 from headrace_agents.spool import Sealed, Spool, message_name, steps_in
-from headrace_infra import telemetry
+from headrace_infra import logs, telemetry
 from headrace_infra.kafka import Cluster
 from headrace_schemas.decisions import Event, encode_events, size_of
 from headrace_schemas.errors import HeadraceError
@@ -47,12 +49,12 @@ class Delivery(NamedTuple):
 
 
 class Sender:
-    """`packer` gives None for as long as the loop's spaces are unknown."""
+    """`serving` gives None for an agent with no policy."""
 
     def __init__(
-        self, cluster: Cluster, topics: Topics, packer: Callable[[], Packer | None], agent: str, spool: Spool
+        self, cluster: Cluster, topics: Topics, serving: Callable[[], Serving | None], reporter: Reporter, spool: Spool
     ) -> None:
-        self._topics, self._packer, self._agent = topics, packer, agent
+        self._topics, self._serving, self._agent, self.reporter = topics, serving, reporter.agent, reporter
         self._codec: TransitionCodec | None = None
         self._deferred = Deferred()
         self.spool = spool
@@ -146,6 +148,9 @@ class Sender:
             )
         return self.delivery
 
+    def _packer(self) -> Packer | None:
+        return serving.packer if (serving := self._serving()) else None
+
     def _total(self) -> int:
         rows = len(self._rows) // step_dtype(packer.spaces).itemsize if (packer := self._packer()) else 0
         return self._taken + rows + len(self._events) + len(self._deferred)
@@ -173,6 +178,7 @@ class Sender:
         with self._lock:
             self._count_as_lost(self._deferred.drop())
         self._survive(self.courier.close)
+        self.reporter.close()
 
     def _survive(self, task: Callable[[], None]) -> bool:
         """Without this thread, steps would pile up until `add` blocked for ever."""
@@ -198,6 +204,8 @@ class Sender:
         if now - self._adopted_at >= _ADOPT_SECONDS and not stalled:
             self._adopted_at = now
             self._adopt()
+        if self.reporter.due:
+            self.reporter.send(*self.delivery[1:])
 
     def _deliver(self) -> None:
         self.courier.step(0 if self.courier.stalled else _LINGER_SECONDS / 4)
@@ -216,6 +224,7 @@ class Sender:
         try:
             if rows and self._codec:
                 steps = np.frombuffer(rows, self._codec.dtype)
+                logs.log_steps(steps, self._codec.spaces)
                 messages = self._codec.encode(steps, self._producer_id, self._sequence, self._agent)
                 self._hand_over(self._topics.transitions, len(steps), ((*message, None) for message in messages), [])
             if events:
@@ -237,9 +246,10 @@ class Sender:
         self, topic: str, total: int, messages: Iterable[tuple[bytes, int, int | None]], links: list[SpanContext]
     ) -> None:
         """Each message comes with its count and its shard."""
-        with telemetry.kafka_span(
-            "send", "send", topic, {"headrace.agent": self._agent, "headrace.steps": total}, links
-        ):
+        # The link back to the rollout that these steps were served under closes the loop.
+        links = [serving.span, *links[: telemetry.MAX_LINKS - 1]] if (serving := self._serving()) else links
+        attributes = {"headrace.agent": self._agent, "headrace.steps": total}
+        with telemetry.kafka_span("send", "send", topic, attributes, links):
             headers = telemetry.current_headers()
             for value, count, shard in messages:
                 name = message_name(now_micros(), self._producer_id, self._sequence + self._event_messages, count)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from headrace_agents.baseline import Baseline
 from headrace_agents.deferred import LaterPacker, Piece
 from headrace_agents.packing import Packer
 from headrace_agents.policy import Policy
+from headrace_infra import telemetry
 from headrace_infra.folders import write_private
 from headrace_infra.kafka import UnavailableError
 from headrace_infra.policies import Model
@@ -52,8 +54,10 @@ class Serving(NamedTuple):
     rollout: int = 0
     exploration: float = 0.0
     decision_exploration: float | None = 0.0
-    segment_steps: int = 1
+    segment_steps: int = 1000
     segment_micros: int = 1
+    span: SpanContext = INVALID_SPAN_CONTEXT
+    """The one that applied it."""
 
     @classmethod
     def at_start(cls, spaces: Spaces | None, baseline: Baseline | None) -> Self:
@@ -80,6 +84,7 @@ class Serving(NamedTuple):
             rollout.decision_exploration and min(rollout.decision_exploration, most),
             rollout.segment_steps,
             rollout.segment_micros,
+            telemetry.current_context(),
         )
 
     @property

@@ -43,6 +43,7 @@ def restore(
     as_json: Json = False,
 ) -> None:
     """Roll back, with the learner stopped. Its next start publishes those weights and trains on from them."""
+    from headrace_infra import policies
     from headrace_infra.provision import describe_topic, partition_bounds
     from headrace_learner.checkpoints import catalog
 
@@ -51,6 +52,11 @@ def restore(
     settings, cluster = load(config)
 
     def require_in_reach(chosen: "Checkpoint") -> None:
+        if not chosen.summary.totals.agrees_with(policies.orders(cluster, settings.topics).exclusions):
+            raise HeadraceError(
+                f"checkpoint {chosen.summary.id} differs from what `headrace forget` covers now, so no learner "
+                "resumes from it. Pick an earlier one."
+            )
         topic = settings.topics.transitions
         earliest = {partition: low for partition, (low, _) in partition_bounds(cluster, topic).items()}
         if not chosen.summary.reaches(describe_topic(cluster.admin(), topic).id, earliest):

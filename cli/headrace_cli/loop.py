@@ -53,10 +53,11 @@ def learn(
         int | None, typer.Option(min=1, help="Publish and exit once the loop has learned from this many.")
     ] = None,
     join: Annotated[bool, typer.Option(help="Run a joiner too, if the loop has a reward window.")] = True,
+    profile: Annotated[bool, typer.Option("--profile", help="At the end, say where the time went.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run the learner. It creates the topics and a first version, and resumes by itself."""
-    from headrace_cli.reports import status_document
+    from headrace_cli.reports import profile_of, status_document
     from headrace_infra.processes import stop_on_signals
 
     with stop_on_signals() as stop:
@@ -66,7 +67,7 @@ def learn(
         joiner = [sys.executable, "-m", "headrace_cli", "join", str(config), "--quiet", *["--until-idle"] * until_idle]
         status = Service(config, until_idle, max_episodes, joiner if join else None).run(stop)
     if status:
-        report(status_document(status), as_json)
+        report(status_document(status) | ({"profile": profile_of(status)} if profile else {}), as_json)
 
 
 def agent(

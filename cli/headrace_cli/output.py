@@ -2,16 +2,28 @@
 
 import sys
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
+if TYPE_CHECKING:
+    from headrace_schemas.control import Change
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+_YEAR_10000 = 253_402_300_000_000_000
 
 
-def timestamp(micros: int | None) -> str | None:
-    return None if micros is None else datetime.fromtimestamp(micros / 1e6, UTC).isoformat(timespec="seconds")
+def timestamp(micros: int | None, unit: str = "seconds") -> str | None:
+    """An agent's clock can say anything, so a time that no calendar holds is shown as its number."""
+    if micros is None or not 0 <= micros < _YEAR_10000:
+        return None if micros is None else str(micros)
+    return datetime.fromtimestamp(micros / 1e6, UTC).isoformat(timespec=unit)
+
+
+def change_document(change: "Change") -> dict[str, Any]:
+    facts = {"change": change.kind.replace("_", " "), "version": change.version, "live_version": change.live}
+    return {"time": timestamp(change.created_at), **facts, "by": change.by, "reason": change.reason}
 
 
 def report(document: dict[str, Any], as_json: bool) -> None:

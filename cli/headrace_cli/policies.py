@@ -1,19 +1,17 @@
 """`headrace policies`, and `headrace evaluate`. All work from any machine, with the learner down too."""
 
-from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from headrace_cli.arguments import Config, load
-from headrace_cli.output import Json, report, timestamp
+from headrace_cli.arguments import Config, load, micros_of
+from headrace_cli.output import Json, change_document, report, timestamp
 from headrace_schemas.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace_learner.release.orders import Orders
-    from headrace_schemas.control import Change
 
 app = typer.Typer(help="See what the fleet runs and why, and overrule it.", no_args_is_help=True)
 Version = Annotated[str, typer.Argument(metavar="VERSION", help="A number or a label.")]
@@ -43,7 +41,7 @@ def list_versions(
         "candidate_version": rollout.candidate.version if rollout.candidate else None,
         "paused": catalog.control.paused,
     }
-    changes = list(map(_change, islice(catalog.history(), count)))
+    changes = list(map(change_document, islice(catalog.history(), count)))
     report(document | {"versions": versions, "changes": changes}, as_json)
 
 
@@ -59,7 +57,7 @@ def show(config: Config, version: Version, as_json: Json = False) -> None:
     document |= {"position": str(manifest.position), "spaces": str(manifest.spaces)}
     document |= {"created_at": timestamp(manifest.created_at), "role": catalog.role(number)}
     document |= {"labels": catalog.labels(number), "settings": msgspec.json.decode(manifest.settings)}
-    changes = [_change(change) | {"evidence": evidence} for change, evidence in catalog.story(manifest)]
+    changes = [change_document(change) | {"evidence": evidence} for change, evidence in catalog.story(manifest)]
     if as_json:
         return report(document | {"changes": changes}, True)
     report(document | {"settings": manifest.settings}, False)
@@ -81,14 +79,14 @@ def label(
 ) -> None:
     """Name a version. A labelled version is never pruned."""
     orders = _orders(config, reason)
-    report(_change(orders.label(orders.version_called(version), name, remove)), as_json)
+    report(change_document(orders.label(orders.version_called(version), name, remove)), as_json)
 
 
 @app.command()
 def promote(config: Config, version: Version, reason: Reason = "", as_json: Json = False) -> None:
     """Make a version live at once, with no canary."""
     orders = _orders(config, reason)
-    report(_change(orders.promote(orders.version_called(version))), as_json)
+    report(change_document(orders.promote(orders.version_called(version))), as_json)
 
 
 @app.command()
@@ -109,20 +107,20 @@ def rollback(
     if baseline or version is not None:
         change = orders.roll_back(0 if version is None else orders.version_called(version))
     else:
-        change = orders.roll_back(*orders.live_before(None if time is None else _micros(time)))
-    report(_change(change), as_json)
+        change = orders.roll_back(*orders.live_before(None if time is None else micros_of("--time", time, True)))
+    report(change_document(change), as_json)
 
 
 @app.command()
 def pause(config: Config, reason: Reason = "", as_json: Json = False) -> None:
     """End any canary, and keep what is live until `resume`. Training goes on."""
-    report(_change(_orders(config, reason).pause()), as_json)
+    report(change_document(_orders(config, reason).pause()), as_json)
 
 
 @app.command()
 def resume(config: Config, reason: Reason = "", as_json: Json = False) -> None:
     """Let versions be promoted again, after a pause, a rollback or a shift in reward."""
-    report(_change(_orders(config, reason).resume()), as_json)
+    report(change_document(_orders(config, reason).resume()), as_json)
 
 
 def evaluate(
@@ -152,17 +150,3 @@ def _orders(config: Config, reason: str = "") -> "Orders":
 
     settings, cluster = load(config)
     return Orders(cluster, settings.topics, reason)
-
-
-def _change(change: "Change") -> dict[str, Any]:
-    facts = {"change": change.kind.replace("_", " "), "version": change.version, "live_version": change.live}
-    return {"time": timestamp(change.created_at), **facts, "by": change.by, "reason": change.reason}
-
-
-def _micros(time: str) -> int:
-    """The end of the second, since that is all that listings show of a time."""
-    try:
-        moment = datetime.fromisoformat(time.strip())
-        return round(moment.timestamp() * 10**6) + (0 if moment.microsecond else 999_999)
-    except (ValueError, OverflowError):
-        raise HeadraceError(f"--time: expected one such as 2027-01-04T09:30 or …T09:30Z, got {time[:200]!r}") from None

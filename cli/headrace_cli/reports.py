@@ -12,38 +12,64 @@ from headrace_cli.output import Json, report, timestamp
 from headrace_schemas.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace_infra.policies import Model
+    from headrace_infra.kafka import Cluster
     from headrace_schemas.records import Status
+    from headrace_schemas.topics import Topics
 
 Output = Annotated[Path, typer.Option(help="The ONNX file to write.")]
-_SILENT_SECONDS = 15
+_SILENT_SECONDS, _NEEDS_AN_OPERATOR = 15, 3
 
 
 def status_document(status: "Status") -> dict[str, Any]:
     document = msgspec.structs.asdict(status)
-    del document["offsets"], document["wanted"]
-    return document | {key: timestamp(document[key]) for key in ("checkpoint_at", "repair_from", "created_at")}
+    del document["offsets"], document["wanted"], document["phases"]
+    times = "checkpoint_at", "repair_from", "created_at", "data_at", "live_since", "latest_at"
+    return document | {key: timestamp(document[key]) for key in times}
 
 
-def status(config: Config, as_json: Json = False) -> None:
-    """Show what the learner last reported, with the lag and the live version as they are now."""
+def profile_of(status: "Status") -> list[dict[str, Any]]:
+    from headrace_learner.training.phases import PHASES
+
+    total = sum(status.phases.values()) or 1
+    return [
+        {"phase": phase, "seconds": round(seconds, 3), "percent": round(100 * seconds / total, 1)}
+        | {"spent_on": PHASES.get(phase, "")}
+        for phase, seconds in sorted(status.phases.items(), key=lambda pair: -pair[1])
+    ]
+
+
+def current_status(cluster: "Cluster", topics: "Topics") -> "Status":
+    """What the learner last reported, with the lag and the live version as they are now."""
     from headrace_infra.policies import in_force
     from headrace_infra.provision import partition_bounds
     from headrace_infra.reading import newest_record
     from headrace_schemas.records import Status, now_micros
 
-    settings, cluster = load(config)
-    if (last := newest_record(cluster, settings.topics.status, Status)) is None:
-        raise HeadraceError(f"no learner has reported on {settings.name!r} yet")
+    if (last := newest_record(cluster, topics.status, Status)) is None:
+        raise HeadraceError(f"no learner has reported on {topics.name!r} yet")
     stored = {entry.partition: entry.offset for entry in last.offsets}
-    bounds = partition_bounds(cluster, settings.topics.transitions)
-    lag = sum(max(0, high - max(low, stored.get(partition, 0))) for partition, (low, high) in bounds.items())
-    document = status_document(last) | {"lag": lag}
-    if rollout := in_force(cluster, settings.topics):  # An operator may have overruled a learner that is down.
-        document["live_version"] = rollout.live.version
+    bounds = partition_bounds(cluster, topics.transitions)
+    now: dict[str, Any] = {"lag": sum(max(0, high - max(low, stored.get(n, 0))) for n, (low, high) in bounds.items())}
+    if rollout := in_force(cluster, topics):  # An operator may have overruled a learner that is down.
+        now["live_version"] = rollout.live.version
     if last.state != "stopped" and (age := (now_micros() - last.created_at) // 10**6) > _SILENT_SECONDS:
-        document |= {"state": "silent", "reason": f"no heartbeat for {age} s: the learner is down or cut off"}
-    report(document, as_json)
+        reason = f"no heartbeat for {age} s: the learner is down or cut off"
+        now |= {"state": "silent", "reason": reason, "alerts": (reason, *last.alerts)}
+        now["conditions"] = ("learner_silent", *last.conditions)
+    return msgspec.structs.replace(last, **now)
+
+
+def status(
+    config: Config,
+    profile: Annotated[bool, typer.Option("--profile", help="Also say where the learner's time goes.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show how the loop is doing. Exits with 3 if anything needs an operator."""
+    settings, cluster = load(config)
+    now = current_status(cluster, settings.topics)
+    report(status_document(now) | ({"profile": profile_of(now)} if profile else {}), as_json)
+    if now.conditions:
+        raise typer.Exit(_NEEDS_AN_OPERATOR)
 
 
 def export(
@@ -62,7 +88,8 @@ def export(
         raise HeadraceError("give either --version or --checkpoint")
     settings, cluster = load(config)
     if checkpoint is None:
-        _write_version(read_version(cluster, settings.topics, version), output, as_json)
+        manifest, onnx = read_version(cluster, settings.topics, version)
+        _write(onnx, {"version": manifest.version}, manifest, manifest.spaces, output, as_json)
         return
     from headrace_learner.release.from_checkpoint import export_checkpoint
 
@@ -74,30 +101,26 @@ def reproduce(
     config: Config,
     version: Annotated[int, typer.Option(help="The version to rebuild.")],
     output: Output,
+    from_seed: Annotated[bool, typer.Option("--from-seed", help="Use no checkpoint.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Rebuild a version from the seed, the topic and the journal, and check it against the published one."""
-    from headrace_infra.policies import read_version
-
+    """Rebuild a version from the nearest earlier checkpoint, the topic and the journal, and check it bit for bit."""
     settings, cluster = load(config)
-    published = read_version(cluster, settings.topics, version)
     from headrace_learner.release.onnx_export import OnnxExporter
+    from headrace_learner.training.lineage import lineage
     from headrace_learner.training.rebuild import rebuild
 
-    trainer = rebuild(cluster, settings, config.parent, published.manifest.position, output.absolute().parent)
-    exporter = OnnxExporter(trainer.assembly, settings.name)
-    rebuilt = published._replace(onnx=exporter.export(trainer.progress, version=version))
-    if rebuilt != published:
+    line = lineage(cluster, settings, version, from_seed)
+    trainer = rebuild(cluster, settings, config.parent, line, output.absolute().parent)
+    onnx = OnnxExporter(trainer.assembly, settings.name).export(trainer.progress, version=version)
+    if hashlib.sha256(onnx).hexdigest() != line.version.sha256:
         raise HeadraceError(
             f"the rebuilt model differs from version {version}. Rebuilds match only with the same torch "
             "release, kind of processor and plug-in code as the learner had."
         )
-    _write_version(rebuilt, output, as_json)
-
-
-def _write_version(model: "Model", output: Path, as_json: bool) -> None:
-    manifest = model.manifest
-    _write(model.onnx, {"version": manifest.version}, manifest, manifest.spaces, output, as_json)
+    source: dict[str, Any] = {"version": version, "checkpoint": str(line.start[1].summary.id) if line.start else None}
+    source["rounds"] = sum(len(stretch.rounds) for stretch in line.stretches)
+    _write(onnx, source, trainer.progress, trainer.spaces, output, as_json)
 
 
 def _write(onnx: bytes, source: dict[str, Any], counts: object, spaces: object, output: Path, as_json: bool) -> None:

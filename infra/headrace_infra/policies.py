@@ -65,10 +65,21 @@ def _parts(reader: PartitionReader, ref: VersionRef) -> list[PolicyVersion]:
     return parts
 
 
+def orders(cluster: Cluster, topics: Topics) -> Control:
+    return newest_record(cluster, topics.control, Control) or Control()
+
+
 def in_force(cluster: Cluster, topics: Topics) -> Rollout | None:
     """What agents are told to run, operators' orders included."""
     rollout = newest_record(cluster, topics.rollout, Rollout)
-    return rollout and obeying(rollout, newest_record(cluster, topics.control, Control))
+    return rollout and obeying(rollout, orders(cluster, topics))
+
+
+def required_rollout(cluster: Cluster, topics: Topics) -> Rollout:
+    """The learner's last."""
+    if (rollout := newest_record(cluster, topics.rollout, Rollout)) is None:
+        raise HeadraceError(f"no learner has published for {topics.name!r} yet")
+    return rollout
 
 
 def keeping(cluster: Cluster, topics: Topics) -> Keeping:

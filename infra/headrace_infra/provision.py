@@ -15,7 +15,7 @@ from headrace_schemas.errors import HeadraceError
 from headrace_schemas.topics import Topics
 from headrace_schemas.transitions import MAX_MESSAGE_BYTES
 
-_DAY_MS = 86_400_000
+_DAY_MS, _HOUR_MS = 86_400_000, "3600000"
 
 
 class TopicFacts(NamedTuple):
@@ -35,8 +35,10 @@ def create_topics(
         topics.transitions: (partitions, timed),
         topics.rejected: (1, timed),
         topics.journal: (1, timed),
+        topics.returns: (1, timed),
+        topics.agents: (1, {"cleanup.policy": "delete", "retention.ms": _HOUR_MS, "segment.ms": _HOUR_MS}),
         # Pruned versions leave the disk once their segment has rolled.
-        topics.policies: (1, kept | {"segment.bytes": str(64 * 2**20), "segment.ms": str(_DAY_MS // 24)}),
+        topics.policies: (1, kept | {"segment.bytes": str(64 * 2**20), "segment.ms": _HOUR_MS}),
         topics.control: (1, newest),
         topics.guard: (1, newest),
         topics.history: (1, {"cleanup.policy": "delete", "retention.ms": "-1"}),

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, their context in Kafka headers, and gauges."""
+"""OpenTelemetry spans, their context in Kafka headers, and metrics."""
 
 import atexit
 import logging
@@ -41,6 +41,9 @@ def span(
     try:
         with trace.use_span(started):
             yield started
+    except Exception as error:
+        started.set_attribute("error.type", type(error).__qualname__)
+        raise
     finally:
         with _tolerating_failure():
             started.end()
@@ -69,6 +72,7 @@ def kafka_span(
         "messaging.operation.name": operation,
         "messaging.operation.type": direction,
         "messaging.destination.name": topic,
+        "messaging.client.id": "headrace",
     }
     kind = SpanKind.PRODUCER if direction == "send" else SpanKind.CONSUMER
     return span(f"{operation} {topic}", messaging | attributes, links, kind)
@@ -89,16 +93,42 @@ def current_headers() -> dict[str, Any]:
     return headers
 
 
+def trace_of(message: Message) -> str:
+    """Its `traceparent` header, in a form that can be stored."""
+    value = dict(message.headers() or ()).get("traceparent")
+    return value[:100].decode("ascii", "replace") if isinstance(value, bytes) else ""
+
+
+def context_from(traceparent: str) -> SpanContext:
+    return trace.get_current_span(_PROPAGATOR.extract({"traceparent": traceparent}, Context())).get_span_context()
+
+
 def context_of(message: Message) -> SpanContext:
-    headers = dict(message.headers() or ())
-    carrier = {key: value.decode("ascii", "replace") for key, value in headers.items() if type(value) is bytes}
-    return trace.get_current_span(_PROPAGATOR.extract(carrier)).get_span_context()
+    return context_from(trace_of(message))
 
 
 @cache
-def gauge(name: str) -> metrics._Gauge:
-    """Exported over OTLP if the standard variables name an endpoint; otherwise it goes to the host's provider."""
-    return (_own_meters() or metrics.get_meter_provider()).get_meter("headrace").create_gauge(name)
+def meter(prometheus_address: tuple[str, int] | None) -> metrics.Meter | None:
+    """Exports over OTLP if the standard variables name an endpoint, and serves Prometheus if given an address."""
+    readers: list[Any] = []
+    if _exporting("METRICS"):
+        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
+    if prometheus_address:
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+        from prometheus_client import start_http_server
+
+        start_http_server(prometheus_address[1], prometheus_address[0])
+        readers.append(PrometheusMetricReader())
+    if not readers:
+        return None
+    from opentelemetry.sdk.metrics import MeterProvider
+
+    provider = MeterProvider(readers, _resource(), shutdown_on_exit=False)
+    _close_at_exit(provider.shutdown)
+    return provider.get_meter("headrace")
 
 
 def finish() -> None:
@@ -135,19 +165,6 @@ def _own_provider() -> TracerProvider | None:
 
     provider = sdk.TracerProvider(resource=_resource(), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    _close_at_exit(provider.shutdown)
-    return provider
-
-
-@cache
-def _own_meters() -> metrics.MeterProvider | None:
-    if not _exporting("METRICS"):
-        return None
-    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-
-    provider = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter())], _resource(), shutdown_on_exit=False)
     _close_at_exit(provider.shutdown)
     return provider
 

@@ -35,6 +35,14 @@ class Alerts:
         for key in [key for key in list(self._active) if key.startswith(prefix)]:
             self._active.pop(key, None)
 
+    def set_if(self, key: str, message: object) -> None:
+        """Anything false clears it."""
+        self.set(key, str(message)) if message else self.clear(key)
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key, (_, until) in list(self._active.items()) if until > time.monotonic()]
+
     @property
     def messages(self) -> tuple[str, ...]:
         return tuple(message for message, until in list(self._active.values()) if until > time.monotonic())

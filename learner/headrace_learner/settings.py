@@ -267,6 +267,24 @@ class EnvironmentSettings(Section):
     """Failures in a row at which the log's warnings become errors."""
 
 
+class AlertSettings(Section):
+    no_data_seconds: float = Field(default=600.0, gt=0, le=1e9)
+    """How long no step may come."""
+    lag_seconds: float = Field(default=60.0, gt=0, le=1e9)
+    """How far behind Kafka the learner may be while its lag still grows."""
+    exploration_seconds: float = Field(default=3600.0, gt=0, le=1e9)
+    """How long agents' exploration may stand still above its end."""
+    rejected_share: float = Field(default=0.01, ge=0, le=1)
+    """The share of the last ten minutes' steps that may be rejected."""
+
+
+class MetricSettings(Section):
+    prometheus_port: int | None = Field(default=None, ge=1, le=65_535, examples=[9464])
+    """The learner serves `/metrics` on this port."""
+    prometheus_host: str = Field(default="127.0.0.1", min_length=1)
+    """And on this address."""
+
+
 class Recipe(Section):
     """The settings that decide the weights. The journal and each version carry them."""
 
@@ -321,6 +339,8 @@ class Settings(Recipe):
     rollout: RolloutSettings = RolloutSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     environments: EnvironmentSettings = EnvironmentSettings()
+    alerts: AlertSettings = AlertSettings()
+    metrics: MetricSettings = MetricSettings()
 
     @field_validator("name")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_schemas.records import PartitionOffset, Rollout, VersionRef
+from headrace_schemas.records import Exclusion, PartitionOffset, Rollout, VersionRef
 
 Kind: TypeAlias = Literal[
     "started",
@@ -22,6 +22,8 @@ Kind: TypeAlias = Literal[
     "resumed",
     "labelled",
     "unlabelled",
+    "forgot",
+    "unforgot",
 ]
 
 
@@ -31,6 +33,9 @@ class Control(Struct, frozen=True):
     proven: bool = True
     paused: bool = False
     labels: dict[str, int] = {}
+    exclusions: tuple[Exclusion, ...] = ()
+    last_exclusion: int = 0
+    resumed: int = 0
 
 
 class Change(Struct, frozen=True):
@@ -42,6 +47,11 @@ class Change(Struct, frozen=True):
     reason: str
     created_at: int
     evidence: str = "{}"
+
+    @property
+    def is_rollback(self) -> bool:
+        """Whether it took the fleet off what was live, as against ending a canary."""
+        return self.kind in ("rolled_back", "forgot") and self.version == self.live
 
 
 class Terms(Struct, frozen=True):
@@ -72,6 +82,7 @@ class Usual(Struct, frozen=True):
     returns: bytes = b""
     steady: int = 0
     exploration: float = 0.0
+    ruled: bool = False
 
 
 class Keeping(Struct, frozen=True):

@@ -50,6 +50,7 @@ class Piece(Struct, frozen=True, gc=False):
     time: int
     data: bytes
     truncated: bool = False
+    origin: str = ""
 
 
 class Forwarded(Struct, frozen=True):
@@ -135,7 +136,7 @@ def size_of(item: Event | Piece) -> int:
         return 48 + 8 * values + 4 * (len(item.decision) + len(item.id) + len(item.sender or ""))
     if isinstance(item, Ending):
         return 24 + len(item.observation) + 4 * len(item.episode)
-    return 40 + len(item.data) + 4 * (len(item.id) + len(item.episode))
+    return 40 + len(item.data) + 4 * (len(item.id) + len(item.episode) + len(item.origin))
 
 
 def by_shard(items: Iterable[SizedT]) -> Iterator[tuple[int, list[SizedT]]]:

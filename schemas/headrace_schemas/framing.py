@@ -39,6 +39,10 @@ def frame(name: str, record: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def holds(data: bytes, name: str) -> bool:
+    return data.startswith(_format(name).header)
+
+
 def unframe(data: bytes | None, *names: str) -> tuple[str, dict[str, Any]]:
     """Decode a message that may hold any of the named records; give the name that it has, and its fields."""
     if not data:

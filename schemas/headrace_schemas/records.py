@@ -1,7 +1,7 @@
 """The records other than steps, as typed values. Each has an .avsc file of its name that explains it."""
 
 import time
-from typing import Literal, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -34,6 +34,27 @@ class PartitionOffset(Struct, frozen=True):
     offset: int
 
 
+class Selection(Struct, frozen=True):
+    since: int | None = None
+    until: int | None = None
+    agents: tuple[str, ...] = ()
+    senders: tuple[str, ...] = ()
+    episodes: tuple[int, ...] = ()
+    versions: tuple[int, ...] = ()
+
+
+class Exclusion(Struct, frozen=True):
+    number: int
+    selection: Selection
+    topic_id: str
+    offsets: tuple[PartitionOffset, ...]
+
+    def lies_after(self, offsets: tuple[PartitionOffset, ...]) -> bool:
+        """Whether it covers nothing that came before `offsets`."""
+        firsts = {entry.partition: entry.offset for entry in self.offsets}
+        return all(entry.offset <= firsts.get(entry.partition, 0) for entry in offsets)
+
+
 class Manifest(Struct, frozen=True):
     version: int
     parent: int | None
@@ -48,6 +69,7 @@ class Manifest(Struct, frozen=True):
     reward_function: str | None = None
     git_commit: str | None = None
     offsets: tuple[PartitionOffset, ...] = ()
+    exclusions: tuple[int, ...] = ()
 
 
 class PolicyVersion(Struct, frozen=True):
@@ -81,6 +103,7 @@ class Rollout(Struct, frozen=True):
     decision_exploration: float | None = None
     segment_steps: int = 1000
     segment_micros: int = 3_600_000_000
+    live_since: int = 0
 
 
 class JournalBranch(Struct, frozen=True):
@@ -95,6 +118,7 @@ class JournalBranch(Struct, frozen=True):
     headrace_version: str
     created_at: int
     reward_function: str | None = None
+    exclusions: tuple[Exclusion, ...] = ()
 
 
 class JournalRound(Struct, frozen=True):
@@ -104,6 +128,17 @@ class JournalRound(Struct, frozen=True):
     steps: int
     updates: int
     kernel: str
+
+
+class JournalVersion(Struct, frozen=True):
+    branch: int
+    round: int
+    version: int
+    sha256: str
+
+
+JournalEntry: TypeAlias = JournalBranch | JournalRound | JournalVersion
+JOURNAL: tuple[type[JournalEntry], ...] = JournalBranch, JournalRound, JournalVersion
 
 
 class Rejection(Struct, frozen=True):
@@ -145,6 +180,37 @@ class Status(Struct, frozen=True):
     cpu_percent: float
     gpu_bytes: int | None
     created_at: int
+    conditions: tuple[str, ...] = ()
+    excluded: int = 0
+    q_values: dict[str, float] = {}
+    phases: dict[str, float] = {}
+    agents: dict[str, int] = {}
+    data_at: int | None = None
+    live_since: int | None = None
+    latest_at: int | None = None
+
+
+class AgentReport(Struct, frozen=True):
+    agent: str
+    version: int
+    rollout: int
+    problem: str | None
+    waiting: int
+    lost: int
+    environment_failures: int = 0
+    environment_problem: str | None = None
+
+
+class VersionReturns(Struct, frozen=True):
+    version: int
+    candidate: bool
+    count: int
+    mean: float
+
+
+class ReturnSummary(Struct, frozen=True):
+    time: int
+    returns: list[VersionReturns]
 
 
 RecordT = TypeVar("RecordT", bound=Struct)

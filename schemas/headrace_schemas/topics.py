@@ -60,6 +60,14 @@ class Topics:
         return f"{self.name}.history"
 
     @property
+    def agents(self) -> str:
+        return f"{self.name}.agents"
+
+    @property
+    def returns(self) -> str:
+        return f"{self.name}.returns"
+
+    @property
     def journal(self) -> str:
         return f"{self.name}.journal"
 

@@ -17,6 +17,14 @@ MAX_MESSAGE_BYTES = 1_048_588
 BATCH_BYTES = 900_000
 
 
+class Origins(NamedTuple):
+    """Who decided each step, and who sent its rewards."""
+
+    names: list[str]
+    """Each has the agent, and then every sender on a line of its own."""
+    places: NDArray[np.int32]
+
+
 class Received(NamedTuple):
     """One decoded message. `rows` are laid out as `step_dtype` says, and their values are not yet checked."""
 
@@ -24,6 +32,7 @@ class Received(NamedTuple):
     sequence: int
     agent: str
     rows: bytes
+    origins: Origins | None = None
 
 
 class TransitionCodec:
@@ -31,14 +40,16 @@ class TransitionCodec:
 
     def __init__(self, spaces: Spaces) -> None:
         self.dtype = step_dtype(spaces)
-        self._spaces, self._observation_dtype = spaces, observation_dtype(spaces)
+        self.spaces, self._observation_dtype = spaces, observation_dtype(spaces)
         self._observation = [{"key": s.key, "dtype": s.dtype, "shape": list(s.shape)} for s in spaces.observation]
         self._action = {"key": None, "dtype": action_dtype(spaces).base.name, "shape": list(spaces.action.shape)}
         self._masks = MASKS if spaces.discrete else ()
         room = BATCH_BYTES - (2 * len(repr(self._observation).encode()) if spaces.is_dict else 0)
-        self._steps_per_batch = max(1, room // self.dtype.itemsize)
+        self.steps_per_batch = max(1, room // (self.dtype.itemsize + 4))
 
-    def encode(self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str) -> Iterator[tuple[bytes, int]]:
+    def encode(
+        self, steps: Steps, producer_id: bytes, first_sequence: int, agent: str, origins: Origins | None = None
+    ) -> Iterator[tuple[bytes, int]]:
         """Yield as many `TransitionBatch` messages as the steps need, each with its step count."""
         # Columns are gathered once for all messages: each large numpy copy gives up the GIL,
         # and a busy application thread takes milliseconds to hand it back.
@@ -47,8 +58,8 @@ class TransitionCodec:
         next_step = self._next_steps(steps, observations)
         unmatched = np.flatnonzero(next_step < 0)
         next_observations = opaque(steps, "next_observation")[unmatched]
-        for sequence, start in enumerate(range(0, len(steps), self._steps_per_batch), first_sequence):
-            end = min(start + self._steps_per_batch, len(steps))
+        for sequence, start in enumerate(range(0, len(steps), self.steps_per_batch), first_sequence):
+            end = min(start + self.steps_per_batch, len(steps))
             data = {name: column[start:end].tobytes() for name, column in columns.items()}
             first, last = np.searchsorted(unmatched, [start, end])
             record = {
@@ -63,6 +74,8 @@ class TransitionCodec:
                 **{name: data[name] if data.get(name, b"").strip(b"\0") else None for name in MASKS},
                 "action": self._action | {"data": data["action"]},
                 "applied": self._action | {"data": data["applied"]} if data["applied"] != data["action"] else None,
+                "origins": origins.names if origins else [],
+                "origin": origins.places[start:end].tobytes() if origins else None,
             }
             yield frame("TransitionBatch", record), end - start
 
@@ -82,8 +95,8 @@ class TransitionCodec:
         word = next(size for size in (8, 4, 2, 1) if observations.itemsize % size == 0)
         expected = opaque(steps, "next_observation").copy().view(f"u{word}")
         differing = np.flatnonzero(observations.take(following).view(f"u{word}") != expected)
-        message, place = np.divmod(following, self._steps_per_batch)
-        place[message != np.arange(len(steps)) // self._steps_per_batch] = -1
+        message, place = np.divmod(following, self.steps_per_batch)
+        place[message != np.arange(len(steps)) // self.steps_per_batch] = -1
         place[differing // (observations.itemsize // word)] = -1
         return place.astype("<i4", copy=False)
 
@@ -94,8 +107,8 @@ class TransitionCodec:
         name, record = unframe(message, "TransitionBatch", "Transition")
         if not 0 <= record["sequence"] < 2**62:
             raise MalformedError(f"sequence: expected 0 to 2**62, got {record['sequence']}")
-        rows = self._batch_rows(record) if name == "TransitionBatch" else plain_row(record, self._spaces)
-        return Received(record["producer_id"], record["sequence"], record["agent"], rows)
+        rows = self._batch_rows(record) if name == "TransitionBatch" else plain_row(record, self.spaces)
+        return Received(record["producer_id"], record["sequence"], record["agent"], rows, _origins(record))
 
     def _batch_rows(self, record: dict[str, Any]) -> bytes:
         count = record["count"]
@@ -134,6 +147,15 @@ class TransitionCodec:
         unmatched, values = np.flatnonzero(next_step < 0), observations.take(next_step)
         values[unmatched] = self._observations("next_observation", record, len(unmatched))
         return values
+
+
+def _origins(record: dict[str, Any]) -> Origins | None:
+    if record.get("origin") is None:
+        return None
+    places = _column("origin", record["origin"], record["count"], 4).view("<i4")
+    if len(places) and not 0 <= places.min() <= places.max() < len(record["origins"]):
+        raise MalformedError(f"origin: expected places in a list of {len(record['origins'])}")
+    return Origins(record["origins"], places)
 
 
 def _column(field: str, data: bytes, count: int, step_bytes: int) -> Steps:

@@ -78,6 +78,22 @@ def test_a_refused_candidate_does_not_hold_up_the_live_version(stand_in, agent, 
     assert set(stand_in.steps()["arm"]) == {LIVE}
 
 
+def test_a_rollback_to_the_baseline_ends_the_canary_of_an_agent_that_has_no_rule(stand_in, agent):
+    start_canary(stand_in, [agent], 0.5)
+    order(stand_in, 1, VersionRef(0, 0), True, True)
+    wait_until(lambda: not agent.serving.canary, "the order")
+    assert agent.version == 1
+
+
+def test_a_step_that_overrules_the_candidate_stays_in_its_arm(stand_in, agent):
+    start_canary(stand_in, [agent], 0.5)
+    for _ in range(40):
+        (episode := agent.episode(A)).act()
+        episode.record(0, A, episode.version, True)
+    agent.flush()
+    assert set(stand_in.steps()[["arm", "reward", "version"]].tolist()) == {(CANDIDATE, 2, 0), (COMPARED, 1, 0)}
+
+
 def test_an_order_overrules_the_learner_until_a_rollout_has_taken_it_in(stand_in, agent):
     second = stand_in.swap(agent)
     order(stand_in, 1, FIRST, True, True)

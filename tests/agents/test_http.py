@@ -38,7 +38,9 @@ def serving(stand_in, folder, *variables):
         loop.configure(rewards={"window_seconds": 60})
         command = ["env", f"HEADRACE_STATE_DIR={folder}", *variables, *HEADRACE, "serve", loop.config, "--port", 0]
         child = loop.spawn("serve", command)
-        address = wait_until(lambda: re.search(r"listening on (\S+)\n", child.log.read_text()), child.last_lines)[1]
+        address = wait_until(
+            lambda: re.search(r"listening on (http://[\d.:]+)", child.log.read_text()), child.last_lines
+        )[1]
         with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
             client.child = child
             yield client

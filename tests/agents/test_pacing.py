@@ -15,7 +15,7 @@ def pacer(stand_in, agent):
 
 
 def report(stand_in, stored, wanted, offset, state="waiting"):
-    values = {field.name: 0 for field in fields(Status)} | {
+    values = {field.name: 0 for field in fields(Status) if field.required} | {
         "reason": "",
         "alerts": (),
         "device": "cpu",

@@ -85,6 +85,11 @@ def test_under_manual_only_an_operator_promotes(loop, grow):
     loop.here("policies promote", 2)
     wait_until(lambda: agent.version == 2, "the promotion")
     assert (grow()["live_version"], loop.here("policies list")["paused"]) == (2, False)
+    for version in (3, 2):
+        loop.here("policies promote", version)
+    assert loop.here("policies rollback")["live_version"] == 3
+    loop.here("policies rollback", "--version", 1)
+    assert loop.here("policies list")["baseline_serves"]
 
 
 def test_orders_given_at_once_are_all_kept(loop, grow):

@@ -8,7 +8,7 @@ import sys
 import onnx
 import pytest
 
-from headrace_schemas.records import JournalBranch, JournalRound, PolicyVersion, Rollout, encode
+from headrace_schemas.records import JOURNAL, JournalBranch, JournalRound, PolicyVersion, Rollout, encode
 from tests.long.chaos import disk_refused
 from tests.long.ledger_agent import Ledger, audit
 from tests.support.loop import Loop
@@ -73,7 +73,7 @@ def test_after_sigkills_exploration_and_counters_carry_on(crashed):
 
 def test_weights_are_rebuilt_bit_for_bit_across_crashes_and_a_change_of_settings(crashed, tmp_path):
     loop, _, _, status = crashed
-    journal = loop.records(loop.topics.journal, JournalBranch, JournalRound)
+    journal = loop.records(loop.topics.journal, *JOURNAL)
     parents = [entry.parent for entry in journal if isinstance(entry, JournalBranch) and entry.parent]
     rebuilt, exported, earlier = (tmp_path / f"{name}.onnx" for name in ("rebuilt", "exported", "earlier"))
 
@@ -216,7 +216,7 @@ def test_with_its_disk_gone_it_resumes_from_a_mirror_and_never_publishes_older_w
 
     shutil.rmtree(loop.settings.data_dir)
     status = loop.run("learn", "--until-idle")
-    journal = loop.records(loop.topics.journal, JournalBranch, JournalRound)
+    journal = loop.records(loop.topics.journal, *JOURNAL)
     assert (status["stored"], status["updates"]) == (1200, 300)
     assert sum(entry.updates for entry in journal if isinstance(entry, JournalRound)) == 300
 

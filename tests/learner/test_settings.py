@@ -210,6 +210,7 @@ def test_template_shows_the_defaults(load, env, shortest):
         "rewards.memory_seconds",
         "training.gpu_memory_mb",
         "rollout.baseline",
+        "metrics.prometheus_port",
         "rollout.validation_env",
         "checkpoints.interval_episodes",
     }

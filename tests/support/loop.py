@@ -101,6 +101,11 @@ class Loop:
             app([*command.split(), str(self.config), *map(str, arguments), "--json"], standalone_mode=False)
         return json.loads(output.getvalue())
 
+    def verdict(self):
+        """`headrace status`: its exit code and its document."""
+        result = headrace("status", self.config, "--json", check=False)
+        return result.returncode, json.loads(result.stdout)
+
     def learn(self):
         return self.here("learn", "--until-idle")
 

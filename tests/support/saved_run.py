@@ -28,7 +28,7 @@ class SavedRun:
 
     def __init__(self, settings):
         self.settings, self.alerts, self.places = settings, Alerts(), locations(settings)
-        self.store, self.resumed, snapshot, past_branch, self.unreachable = recover(settings, SPACES, self.alerts)
+        self.store, self.resumed, snapshot, past_branch, self.unreachable, _ = recover(settings, SPACES, self.alerts)
         self.trainer = Trainer(SPACES, settings.recipe, CPU, self.store.rows)
         if snapshot:
             self.trainer.restore(snapshot)

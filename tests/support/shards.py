@@ -98,7 +98,7 @@ class Bench:
         shards = [self._shards[number] for number in numbers]
         progress = [shard.progress() for shard in shards]
         for shard, entry in zip(shards, progress, strict=True):
-            self._rows += [*chain.from_iterable(shard.output.alone.values()), *shard.output.stitched]
+            self._rows += [row for row, _ in shard.output.alone + shard.output.stitched]
             self.unjoined += shard.output.unjoined
             self._committed[entry.shard] = entry
         for number, pieces in by_shard(piece for shard in shards for piece in shard.output.pieces):

@@ -57,3 +57,11 @@ class Doors(gymnasium.Env):
 
 
 gymnasium.register("Doors-v0", Doors, max_episode_steps=10)
+
+
+class Broken(Doors):
+    def step(self, action):
+        raise RuntimeError("the simulator has crashed")
+
+
+gymnasium.register("Broken-v0", Broken)

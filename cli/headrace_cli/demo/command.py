@@ -21,12 +21,15 @@ def demo(
     ] = Path("headrace-demo"),
     agents: Annotated[int, typer.Option(min=1, max=64, help="How many agent processes.")] = 2,
     strategy: Annotated[Literal["immediate", "guarded"], typer.Option(help="How versions go live.")] = "immediate",
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Go on after the target, for the dashboard, until Ctrl-C.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a broker, a learner and agents until the policy reaches its target. Exits with 1 if it does not."""
     from headrace_cli.demo.run import Plan, run_demo
 
-    result = run_demo(Plan(env, seed, target, max_seconds, folder, agents, strategy))
+    result = run_demo(Plan(env, seed, target, max_seconds, folder, agents, strategy, stay))
     report(result, as_json)
     if not result["solved"]:
         raise typer.Exit(1)

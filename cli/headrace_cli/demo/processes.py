@@ -86,6 +86,7 @@ class Processes:
         )
         env = {key: value for key, value in os.environ.items() if not key.upper().startswith(own)}
         env["HEADRACE_STATE_DIR"] = str(self._folder / "agents")
+        env.setdefault("HEADRACE_LOG_FORMAT", "text")
         env.setdefault("OTEL_SERVICE_NAME", f"headrace-{name.partition('-')[0]}")
         arguments = [sys.executable, "-m", "headrace_cli", command, str(self._folder / CONFIG), *options]
         self._children[name] = child = Child(arguments, self._folder / "logs" / f"{name}.log", env)

@@ -1,8 +1,9 @@
 """Watches the demo's loop, and tests its versions until one reaches the target."""
 
 import statistics
+import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from headrace_agents.environments import make_environments, reward_threshold, spaces_of
 from headrace_agents.evaluation import greedy_returns
 from headrace_agents.policy import Policy
+from headrace_cli.dashboard.server import serving
 from headrace_cli.demo.curve import Curve
 from headrace_cli.demo.processes import CURVE, PLOT, POLICY, TOPICS, Processes
 from headrace_cli.demo.view import View
@@ -38,6 +40,7 @@ class Plan(NamedTuple):
     folder: Path
     agents: int
     strategy: str
+    stay: bool
 
 
 class Verdict(NamedTuple):
@@ -72,9 +75,18 @@ def run_demo(plan: Plan) -> dict[str, Any]:
         processes = stack.enter_context(Processes(plan.folder, plan.env, plan.seed, plan.agents, plan.strategy))
         stack.callback(shield)
         judge = Judge(plan.env, target, plan.seed, stack)
+        page = stack.enter_context(serving(processes.cluster, TOPICS, 0))
+        hint = "" if plan.stay else " (`--stay` keeps it up after the target)"
+        print(f"Dashboard: {page}{hint}", file=sys.stderr, flush=True)
         with View(curve) as view:
             best = _watch(processes, judge, view, curve, plan.max_seconds)
         ended_at = time.time()
+        if plan.stay:
+            print(f"The loop goes on until Ctrl-C. Dashboard: {page}", file=sys.stderr, flush=True)
+            with suppress(KeyboardInterrupt):
+                while True:
+                    processes.check()
+                    time.sleep(0.2)
         processes.stop_agents()
         seconds = ended_at - _first_step_time(processes.cluster, spaces)
         (plan.folder / POLICY).write_bytes(best.model.onnx)

@@ -78,6 +78,14 @@ class Assembly:
                 raise TypeError(f"expected learn to return an error for each step, in shape {list(reward.shape)}")
         return errors.detach() * (raw.weight > 0)
 
+    @torch.no_grad()
+    def q_values(self, raw: list[Tensor]) -> dict[str, float]:
+        """Of the best action at some observations, in the units of rewards. A plug-in algorithm gives none."""
+        if not (isinstance(self.algorithm, DQN | SAC) and self.fitted):
+            return {}
+        values = self.algorithm.values(self.inputs(raw)).double() / self._value_gain() + self._centre
+        return {"mean": values.mean().item(), "max": values.max().item()}
+
     def _value_gain(self) -> Tensor:
         """Until rewards have varied, their size stands in for their spread."""
         return torch.where(self._gain > 0, self._gain, torch.where(self._centre != 0, 1 / self._centre.abs(), 1))

@@ -66,6 +66,10 @@ class DQN:
         best = torch.where(allowed, picking, -math.inf).argmax(1, keepdim=True)
         return batches.reward + batches.discount * values.gather(1, best).view_as(batches.reward)
 
+    def values(self, observation: Tensor) -> Tensor:
+        values: Tensor = self.online(observation)
+        return values.amax(1)
+
     def _update(self, observation: Tensor, action: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         value: Tensor = self.online(observation).gather(1, action)
         error = value.detach() - target

@@ -108,6 +108,10 @@ class SAC:
             value = self._target.module(observation, action).amin(0) - self.log_temperature.exp() * log_density
         return batches.reward + batches.discount * value.view_as(batches.reward)
 
+    def values(self, observation: Tensor) -> Tensor:
+        values: Tensor = self.critic(observation, self.policy(observation))
+        return values.amin(0)
+
     def _update_critic(self, observation: Tensor, action: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         values: Tensor = self.critic(observation, action)
         errors = values.detach() - target

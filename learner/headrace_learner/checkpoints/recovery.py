@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints import contents
 from headrace_learner.checkpoints.catalog import Copy, copies
@@ -16,6 +17,7 @@ from headrace_learner.settings import SHAPE_KEYS, Recipe, Settings
 from headrace_learner.settings_file import SettingsError, differences
 from headrace_learner.training.snapshot import Snapshot
 from headrace_schemas.errors import MalformedError
+from headrace_schemas.records import Exclusion
 from headrace_schemas.spaces import Spaces
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ class Recovered(NamedTuple):
     past_branch: int
     """The highest in any checkpoint's name, damaged ones included."""
     unreachable: list[LocationError]
+    repaired: bool = False
+    """Whether something was passed over because of what `headrace forget` covers, or no longer covers."""
 
 
 def store_path(settings: Settings) -> Path:
@@ -42,20 +46,24 @@ def set_aside(path: Path) -> None:
         path.rename(kept)
 
 
-def recover(settings: Settings, spaces: Spaces, alerts: Alerts) -> Recovered:
+def recover(settings: Settings, spaces: Spaces, alerts: Alerts, exclusions: tuple[Exclusion, ...] = ()) -> Recovered:
     path = store_path(settings)
     unreachable: list[LocationError] = []
     found = copies(locations(settings), unreachable.append)
     past_branch = found[0].id.branch if found else 0
     store = _open(path, spaces, alerts)
+    repaired = not store.totals.agrees_with(exclusions)
     try:
         for copy in found:
             try:
                 checkpoint = copy.location.read(copy.id)
                 summary = checkpoint.summary
                 _require_compatible(summary, settings, spaces)
+                if not summary.totals.agrees_with(exclusions):
+                    repaired = True
+                    continue
                 snapshot = contents.read_snapshot(copy.location, checkpoint)
-                if not _covers(store, summary):
+                if not (_covers(store, summary) and store.totals.agrees_with(exclusions)):
                     _refill(path, copy, checkpoint, store.close)
                     store = ReplayStore(path, spaces)
             except (MalformedError, LocationError) as error:
@@ -63,20 +71,31 @@ def recover(settings: Settings, spaces: Spaces, alerts: Alerts) -> Recovered:
                 unreachable += [error] if isinstance(error, LocationError) else []
                 continue
             logger.info("resuming from checkpoint %s in %s (%s)", copy.id, copy.location, summary.position)
-            return Recovered(store, summary, snapshot, past_branch, unreachable)
-        if store.first_step:
+            return Recovered(_under(store, exclusions), summary, snapshot, past_branch, unreachable, repaired)
+        if not store.totals.agrees_with(exclusions):
+            if unreachable:
+                raise UnavailableError(f"no clean checkpoint is at hand for the repair, and {unreachable[0]}")
+            logger.warning("no checkpoint is clean, so training starts afresh from the topic")
+        elif store.first_step:
             alerts.event(
                 "store",
                 f"no checkpoint can be resumed from, and the store in {path} has evicted its first steps. "
                 "It is set aside, and training starts afresh from the topic.",
             )
+        if store.first_step or not store.totals.agrees_with(exclusions):
             store.close()
             set_aside(path)
             store = ReplayStore(path, spaces)
-        return Recovered(store, None, None, past_branch, unreachable)
+        return Recovered(_under(store, exclusions), None, None, past_branch, unreachable, repaired)
     except BaseException:
         store.close()
         raise
+
+
+def _under(store: ReplayStore, exclusions: tuple[Exclusion, ...]) -> ReplayStore:
+    if store.totals.exclusions != exclusions:
+        store.amend(exclusions=exclusions)
+    return store
 
 
 def _open(path: Path, spaces: Spaces, alerts: Alerts) -> ReplayStore:

@@ -10,26 +10,24 @@ from headrace_infra.reading import PartitionReader
 from headrace_learner.guard.sequential import Trial
 from headrace_learner.guard.tally import RETURN, Returns, Tally
 from headrace_learner.guard.usual import UsualReturns
-from headrace_learner.join.timing import longest_wait
 from headrace_learner.replay.blocks import Totals
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
 from headrace_learner.settings import Settings
 from headrace_schemas.control import Canary, Shift, Usual
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import CANDIDATE, step_dtype
+from headrace_schemas.steps import CANDIDATE, COMPARED, LIVE, step_dtype
 
 _CATCH_UP_MESSAGES = 16
 _HANDED_ON = 1000
 
 
 class Evidence:
-    def __init__(self, settings: Settings, spaces: Spaces, usual: Usual) -> None:
+    def __init__(self, settings: Settings, spaces: Spaces, tally: Tally) -> None:
         rollout, self._spaces, self._topic = settings.rollout, spaces, settings.topics.transitions
-        wait = longest_wait(settings.rewards.rules()) if settings.rewards.window_seconds else 0
-        self._segment_micros = rollout.segment_micros if wait else None
-        self.tally = Tally(rollout.segment_steps, round(1000 * rollout.quiet_seconds), wait)
-        self.usual = UsualReturns(usual)
+        self._segment_micros = rollout.segment_micros if settings.rewards.window_seconds else None
+        self.tally, self.usual = tally, UsualReturns(Usual())
+        self.unread: list[Returns] = []
         self.trial: Trial | None = None
         self._canary: Canary | None = None
         self._drawn: set[tuple[int, int]] = set()
@@ -49,7 +47,8 @@ class Evidence:
     def catch_up(self, cluster: Cluster, totals: Totals) -> None:
         """Read from the canary's start to where ingest goes on. Raises `OffsetGoneError` if that has expired."""
         assert self._canary
-        starts, intake = {entry.partition: entry.offset for entry in self._canary.offsets}, Intake(self._spaces)
+        starts = {entry.partition: entry.offset for entry in self._canary.offsets}
+        intake = Intake(self._spaces, totals.exclusions)
         for partition, bookmark in totals.bookmarks.items():
             if bookmark.offset <= (start := starts.get(partition, 0)):
                 continue
@@ -60,12 +59,22 @@ class Evidence:
             ):
                 while batch := list(islice(messages, _CATCH_UP_MESSAGES)):
                     entry, _ = intake.sort(partition, batch, seen)
-                    self.tally.take(np.frombuffer(entry.rows, step_dtype(self._spaces)), entry.timestamp)
+                    self.tally.take(
+                        np.frombuffer(entry.earned or entry.rows, step_dtype(self._spaces)), entry.timestamp
+                    )
 
-    def look(self, clock: int, live: int) -> Shift | None:
+    def look(self, live: int) -> Shift | None:
         """Until a version is proven the usual returns are version 0's, and those of `live` where it stands in."""
-        if not len(returns := self.tally.ripe(clock)):
+        if not self.unread:
             return None
+        returns = np.concatenate(self.unread)
+        self.unread.clear()
+        if not self.usual.version:
+            if not self.usual.ruled and ((returns["version"] == 0) & (returns["arm"] != CANDIDATE)).any():
+                self.usual = UsualReturns(Usual(ruled=True))
+            # Where only some agents have the rule, it is the rule that has to be beaten, and not their average.
+            if self.usual.ruled:
+                returns["arm"][(returns["arm"] == COMPARED) & (returns["version"] != 0)], live = LIVE, 0
         if self.trial and self._canary:
             during = self._once_each(returns[returns["rollout"] >= self._canary.rollout])
             self.trial.add(during["arm"], during["return"])

@@ -1,11 +1,9 @@
 """The `guarded` strategy: the newest version is validated, then canaried, then promoted or rolled back."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
-import numpy as np
 
 from headrace_infra.kafka import Cluster
 from headrace_infra.reading import OffsetGoneError
@@ -15,19 +13,17 @@ from headrace_learner.guard.sequential import Trial, Verdict, terms_for
 from headrace_learner.guard.usual import UsualReturns
 from headrace_learner.guard.validator import Validator
 from headrace_learner.release.draft import Draft
-from headrace_learner.replay.blocks import Entry
-from headrace_learner.replay.ingest import Ingest
 from headrace_learner.replay.store import ReplayStore
 from headrace_learner.settings import Settings
+from headrace_learner.watch.returns import ReturnWatch
+from headrace_schemas.arms import MAX_SHARE
 from headrace_schemas.control import Canary, Shift, Usual
 from headrace_schemas.records import Manifest, VersionRef
 
 GUARD = "guard"
-_LOOK_SECONDS = 0.05
-# Looking takes no more than this share of the learner's time, however many episodes are open.
-_MOST_TIME = 0.05
 _LEAST_USUAL = 30
 _FAILURES_TO_ALERT = 5
+_SCOUT_AFTER_EPISODES = 50
 _VERDICTS: dict[Verdict, str] = {
     "promoted": "its returns are {}",
     "rolled_back": "its returns are lower than the live version's",
@@ -39,14 +35,20 @@ class Guard:
     """All that it must not forget is in the draft's state, which commits with the rollout record."""
 
     def __init__(
-        self, settings: Settings, store: ReplayStore, ingest: Ingest, alerts: Alerts, doubt: Callable[[], str | None]
+        self,
+        settings: Settings,
+        store: ReplayStore,
+        returns: ReturnWatch,
+        alerts: Alerts,
+        doubt: Callable[[], str | None],
     ) -> None:
         """`doubt` says why rewards cannot be trusted just now, if they cannot."""
-        self._settings, self._store, self._ingest, self._alerts, self._doubt = settings, store, ingest, alerts, doubt
-        self._evidence = Evidence(settings, store.spaces, Usual())
+        self._settings, self._store, self._alerts, self._doubt = settings, store, alerts, doubt
+        self._evidence = Evidence(settings, store.spaces, returns.tally)
+        returns.listener = self._evidence.unread.append
         self._validator: Validator | None = None
-        self._chosen_at = self._failures = 0
-        self._look_at = 0.0
+        self._chosen_at = self._failures = self._scouted = 0
+        self._doubted: str | None = None
         self._shown: tuple[int, dict[str, float]] = (-1, {})
         self.chosen: VersionRef | None = None
         """The next candidate, until its canary starts."""
@@ -55,7 +57,6 @@ class Guard:
     def resume(self, draft: Draft, cluster: Cluster) -> None:
         """Call before ingest's first step."""
         self._evidence.usual = UsualReturns(draft.state.usual)
-        self._ingest.listener = self._take
         if (canary := draft.state.canary) and canary.topic_id == self._store.totals.topic_id:
             self._evidence.start(canary, draft.rollout.candidate_share)
             with suppress(OffsetGoneError):
@@ -84,18 +85,18 @@ class Guard:
         return self._shown[1]
 
     def forget_usual(self) -> None:
-        self._evidence.usual = UsualReturns(Usual(self._evidence.usual.version))
+        self._evidence.usual = UsualReturns(Usual(self._evidence.usual.version, ruled=self._evidence.usual.ruled))
 
-    def step(self, draft: Draft, latest: Manifest | None, paused: bool, now: bool) -> None:
-        if not draft.state.canary:
+    def step(self, draft: Draft, latest: Manifest | None, paused: bool) -> None:
+        if self._evidence.trial and not draft.state.canary:
             self._evidence.stop()
-        if (started := time.monotonic()) < self._look_at and not now:
-            return
         if draft.served != self._evidence.usual.version:
             self._evidence.follow(draft.served)
-        self._watch_rewards(draft, self._evidence.look(self._ingest.clock(), draft.rollout.live.version))
-        self._look_at = started + max(_LOOK_SECONDS, (time.monotonic() - started) / _MOST_TIME)
-        held = "the reward has shifted" if draft.state.shift else self._doubt()
+        self._watch_rewards(draft, self._evidence.look(draft.rollout.live.version))
+        if (doubt := self._doubt()) != self._doubted:
+            draft.note("held" if doubt else "released", draft.served, GUARD, doubt or "rewards come in time again")
+            self._doubted = doubt
+        held = "the reward has shifted" if draft.state.shift else doubt
         if held or paused:
             draft.cancel(GUARD, held or "promotion is paused")
             self._evidence.stop()
@@ -103,11 +104,9 @@ class Guard:
             self.activity = f"promotion is held, since {held}"
         elif self._evidence.trial:
             self._judge(draft, self._evidence.trial)
+            self._scout(draft, latest)
         else:
             self._prepare(draft, latest)
-
-    def _take(self, entry: Entry) -> None:
-        self._evidence.tally.take(np.frombuffer(entry.rows, self._store.dtype), entry.timestamp)
 
     def _watch_rewards(self, draft: Draft, found: Shift | None) -> None:
         if found and not draft.state.shift:
@@ -116,28 +115,26 @@ class Guard:
         elif (shift := draft.state.shift) and self._evidence.usual.is_over(shift):
             draft.remember(shift=None)
             draft.note("released", shift.version, GUARD, "returns are back where they were")
-        self._alert(
-            "shift",
+        self._alerts.set_if(
+            "guard shift",
             (shift := draft.state.shift)
             and f"the mean return went from {shift.before:.4g} to {shift.after:.4g} under an unchanged version, "
             "so promotion is held. Check the reward; if it is right, run `headrace policies resume`.",
         )
         tally = self._evidence.tally
-        self._alert(
-            "quiet",
+        self._alerts.set_if(
+            "guard quiet",
             tally.abandoned > max(_LEAST_USUAL, 4 * tally.finished)
             and "most episodes go quiet before they end, and canaries count only their first steps. "
             "If their steps are that far apart, raise rollout.quiet_seconds.",
         )
 
-    def _alert(self, key: str, message: object) -> None:
-        """Anything false clears it."""
-        self._alerts.set(f"guard {key}", str(message)) if message else self._alerts.clear(f"guard {key}")
-
     def _prepare(self, draft: Draft, latest: Manifest | None) -> None:
         rollout, stored = draft.rollout, self._store.totals.head.steps
         # With nothing live, no agent can act, so there are neither new steps to wait for nor returns to compare with.
-        first = not (rollout.live.version or rollout.control)
+        first = not (rollout.live.version or rollout.proven)
+        if not latest:
+            self.close()
         if not self.chosen:
             settled = rollout.latest == rollout.live and rollout.proven
             if not (latest and latest.updates and latest.version > draft.state.judged) or settled:
@@ -155,7 +152,9 @@ class Guard:
         if self.chosen and self._validator and (result := self._validator.result()):
             chosen = self.chosen
             self.close()
-            self._alert("validation", isinstance(result, str) and f"no version can be validated: {result}")
+            self._alerts.set_if(
+                "guard validation", isinstance(result, str) and f"no version can be validated: {result}"
+            )
             if isinstance(result, str) or not result.passed:
                 reason = f"validation failed: {result}" if isinstance(result, str) else result.summary
                 draft.remember(judged=chosen.version)
@@ -197,17 +196,35 @@ class Guard:
             draft.make_live(candidate, True, verdict, GUARD, reason, evidence)
             self._evidence.follow(candidate.version)
             self._failures = 0
-            self._alert("failures", None)
+            self._alerts.clear("guard failures")
         else:
             draft.note(verdict, candidate.version, GUARD, reason, evidence)
         if verdict == "rolled_back":
             self._count_failure()
         self._evidence.stop()
 
+    def _scout(self, draft: Draft, latest: Manifest | None) -> None:
+        """A close canary takes long. Where there is an environment, a version that is surely better need not wait."""
+        trial, rollout, options = self._evidence.trial, draft.rollout, self._settings.rollout
+        if not (trial and rollout.candidate and latest and (options.validation_env or self._settings.spaces.env)):
+            return self.close()
+        if self._validator is None:
+            slow = trial.episodes >= _SCOUT_AFTER_EPISODES and trial.share < MAX_SHARE
+            if slow and rollout.latest.offset >= 0 and latest.version > max(self._scouted, rollout.candidate.version):
+                self.chosen, self._scouted, self._chosen_at = rollout.latest, latest.version, latest.steps
+                self._validator = Validator(self._settings, rollout.latest, rollout.candidate)
+        elif result := self._validator.result():
+            chosen = self.chosen
+            self.close()
+            if chosen and not isinstance(result, str) and result.surely_better:
+                draft.cancel(GUARD, f"version {chosen.version} is surely better in the validation environment")
+                self.chosen = chosen
+        return None
+
     def _count_failure(self) -> None:
         self._failures += 1
-        self._alert(
-            "failures",
+        self._alerts.set_if(
+            "guard failures",
             self._failures >= _FAILURES_TO_ALERT
             and f"{_FAILURES_TO_ALERT} or more versions since the last promotion were rejected or rolled back, so "
             "training is behind the live version. See `headrace policies list`.",

@@ -60,6 +60,12 @@ class Trial:
 
     def add(self, arms: NDArray[np.uint8], returns: Floats) -> None:
         """Episodes of every arm, since they all count towards the cap."""
+        while len(arms):
+            part = self._review_at - self.episodes
+            self._add(arms[:part], returns[:part])
+            arms, returns = arms[part:], returns[part:]
+
+    def _add(self, arms: NDArray[np.uint8], returns: Floats) -> None:
         self.episodes += len(arms)
         measured, (low, high), new = (arms == CANDIDATE) | (arms == COMPARED), (self.terms.low, self.terms.high), []
         for arm, value in zip(arms[measured].tolist(), returns[measured].tolist(), strict=True):
@@ -77,7 +83,7 @@ class Trial:
         if self.episodes >= self._review_at:
             leads = self._all_differences() + self.terms.margin
             self._futile |= len(leads) < 2 or bool(leads.mean() <= _LEAD * leads.std(ddof=1) / len(leads) ** 0.5)
-            self._review_at *= 2 ** (self.episodes // self._review_at).bit_length()
+            self._review_at *= 2
 
     def _all_differences(self) -> Floats:
         self._differences = [np.concatenate([np.empty(0), *self._differences])]

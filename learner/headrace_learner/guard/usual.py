@@ -20,6 +20,8 @@ _SAME_EXPLORATION = 0.01
 class UsualReturns:
     def __init__(self, saved: Usual) -> None:
         self.version, self._steady, self._exploration = saved.version, saved.steady, saved.exploration
+        self.ruled = saved.ruled
+        """Whether some agent is known to serve a baseline."""
         self._values: Floats = np.frombuffer(saved.returns, "<f8")
 
     def __len__(self) -> int:
@@ -29,8 +31,13 @@ class UsualReturns:
     def recent(self) -> Floats:
         return self._values[-_FOR_TERMS:]
 
+    def mean_of_last(self, count: int) -> float:
+        return float(self._values[-count:].mean())
+
     def saved(self) -> Usual:
-        return Usual(self.version, self._values[-_SAVED:].tobytes(), min(self._steady, _SAVED), self._exploration)
+        return Usual(
+            self.version, self._values[-_SAVED:].tobytes(), min(self._steady, _SAVED), self._exploration, self.ruled
+        )
 
     def add(self, returns: Returns) -> Shift | None:
         """Gives the first shift that they show."""

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import defaultdict
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,12 +16,13 @@ from headrace_schemas.decisions import SHARDS, Closed, Forwarded, JoinProgress, 
 from headrace_schemas.records import encode, now_micros
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
-from headrace_schemas.transitions import TransitionCodec
+from headrace_schemas.transitions import Origins, TransitionCodec
 
 # A joiner that dies with a transaction open holds up its readers until it starts again, or for this long.
 _TRANSACTION_MS = 20_000
-# A stitched step has two decisions behind it, which different replicas may have made.
-_STITCHED_AGENT = "joiner"
+_AGENT = "joiner"
+# A message has this much room for its origins, at four bytes a character.
+_ORIGIN_CHARACTERS = 25_000
 
 
 class Committer:
@@ -45,8 +45,9 @@ class Committer:
         progress = [shard.progress() for shard in shards]
         self._producer.begin_transaction()
         self._send_steps(shards)
+        headers = telemetry.current_headers()
         for shard, pieces in by_shard(piece for owned in shards for piece in owned.output.pieces):
-            self._producer.produce(self._topics.decisions, encode(Forwarded(pieces)), partition=shard)
+            self._producer.produce(self._topics.decisions, encode(Forwarded(pieces)), partition=shard, headers=headers)
             tick = True
         closed = encode(Tick([Closed(entry.shard, entry.place.closed) for entry in progress]))
         for number in range(SHARDS) if tick else ():
@@ -70,21 +71,23 @@ class Committer:
         self._producer.purge(blocking=False)
 
     def _send_steps(self, shards: list[Shard]) -> None:
-        alone: dict[str, list[bytes]] = defaultdict(list)
         for shard in shards:
             # The shard is the key, which keeps an episode on one partition whichever joiner owns it.
-            self._send_rows(shard.output.stitched, _STITCHED_AGENT, bytes([shard.number]))
-            for agent, rows in shard.output.alone.items():
-                alone[agent] += rows
-        for agent, rows in alone.items():
-            self._send_rows(rows, agent[:200], self._producer_id)
+            self._send_rows(shard.output.stitched, bytes([shard.number]))
+        self._send_rows([row for shard in shards for row in shard.output.alone], self._producer_id)
 
-    def _send_rows(self, rows: list[bytes], agent: str, key: bytes) -> None:
+    def _send_rows(self, rows: list[tuple[bytes, str]], key: bytes) -> None:
         if not rows:
             return
-        steps, headers = np.frombuffer(b"".join(rows), self._codec.dtype), telemetry.current_headers()
-        for value, _ in self._codec.encode(steps, self._producer_id, self._sequence, agent):
-            self._producer.produce(self._topics.transitions, value, key, headers=headers)
+        names = {origin: place for place, origin in enumerate(dict.fromkeys(origin for _, origin in rows))}
+        if len(rows) > 1 and sum(map(len, names)) > _ORIGIN_CHARACTERS:
+            for half in rows[: len(rows) // 2], rows[len(rows) // 2 :]:
+                self._send_rows(half, key)
+            return
+        steps = np.frombuffer(b"".join([row for row, _ in rows]), self._codec.dtype)
+        origins = Origins(list(names), np.array([names[origin] for _, origin in rows], "<i4"))
+        for value, _ in self._codec.encode(steps, self._producer_id, self._sequence, _AGENT, origins):
+            self._producer.produce(self._topics.transitions, value, key, headers=telemetry.current_headers())
             self._sequence += 1
 
     def _finish(self, offsets: list[TopicPartition], group: Any) -> None:

@@ -4,13 +4,12 @@ import logging
 import math
 import time
 from contextlib import ExitStack, closing
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 from msgspec.structs import replace
-from opentelemetry.trace import SpanContext
 
 from headrace_infra import telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
@@ -43,7 +42,6 @@ class Joiner:
         self._cluster, self._topics = Cluster(settings.kafka.bootstrap_servers), settings.topics
         self._rules, self._hurry = settings.rewards.rules(), hurry
         self._shards: dict[int, Shard] = {}
-        self._links: list[SpanContext] = []
         self._work, self._ticked_at, self._assigned = 0, -math.inf, False
         self._ends: dict[int, int] = {}
         self._started_at: int | None = None
@@ -102,23 +100,23 @@ class Joiner:
         offset, arrived = offset_of(message), message.timestamp()[1]
         if self._started_at is None and offset >= self._ends[shard.number]:
             self._started_at = arrived
-        if len(self._links) < telemetry.MAX_LINKS and message.headers() and not shard.replaying:
-            self._links.append(telemetry.context_of(message))
-        for work in shard.handle(offset, arrived, message.value()):
+        for work in shard.handle(offset, arrived, message.value(), telemetry.trace_of(message)):
             self._work += work
             if self._work >= self._most_work:
                 self._commit(False)
 
     def _commit(self, tick: bool) -> None:
         if shards := list(self._shards.values()):
-            attributes = {"headrace.events": self._work}
+            attributes = {"headrace.events": self._work, "messaging.consumer.group.name": f"{self._topics.name}.joiner"}
+            traces = islice(chain.from_iterable(shard.output.traces for shard in shards), telemetry.MAX_LINKS)
+            links = map(telemetry.context_from, traces)
+            span = telemetry.kafka_span("join", "process", self._topics.decisions, attributes, links)
             # A tick alone is not worth a span.
-            span = telemetry.kafka_span("join", "process", self._topics.decisions, attributes, self._links)
             with span if any(shard.output.waiting for shard in shards) else ExitStack():
                 progress = self._committer.commit(self._consumer, shards, tick)
             # Only now, so that the cache is never ahead of Kafka.
             self._cache.write(chain.from_iterable(map(Shard.take_changes, shards, progress)))
-        self._work, self._links = 0, []
+        self._work = 0
         self._ticked_at = time.monotonic() if tick else self._ticked_at
 
     def _let_go(self, _: Consumer, __: list[TopicPartition]) -> None:

@@ -1,10 +1,12 @@
 """What a shard has made since its last commit."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from msgspec.structs import replace
 
 from headrace_schemas.decisions import Outcome, Piece, Unjoined
+
+_MAX_TRACES = 128
 
 
 class Output:
@@ -13,9 +15,11 @@ class Output:
         self.clear()
 
     def clear(self) -> None:
-        self.alone: dict[str, list[bytes]] = defaultdict(list)
-        """The rows of one-step decisions, by agent."""
-        self.stitched: list[bytes] = []
+        self.alone: list[tuple[bytes, str]] = []
+        """The rows of one-step decisions, each with its origin."""
+        self.stitched: list[tuple[bytes, str]] = []
+        self.traces: dict[str, None] = {}
+        """Of the spans that sent what is here."""
         self.pieces: list[Piece] = []
         self.unjoined: list[Unjoined] = []
         self.counts: Counter[str] = Counter()
@@ -25,6 +29,10 @@ class Output:
     def waiting(self) -> bool:
         """Whether there is anything to commit."""
         return bool(self.stitched or self.pieces or any(self.counts.values()))
+
+    def link(self, trace: str) -> None:
+        if trace and len(self.traces) < _MAX_TRACES:
+            self.traces[trace] = None
 
     def refuse(self, record: Unjoined) -> None:
         self.unjoined.append(record)

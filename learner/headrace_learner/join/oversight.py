@@ -74,7 +74,7 @@ class JoinWatch:
         alerts = self._progress.alerts(self._since)
         self._doubt = "many rewards are late or match no decision" if alerts["late"] or alerts["unmatched"] else None
         for key, message in alerts.items():
-            self._alerts.set(f"joins {key}", message) if message else self._alerts.clear(f"joins {key}")
+            self._alerts.set_if(f"joins {key}", message)
 
     def close(self) -> None:
         self._tail.close()

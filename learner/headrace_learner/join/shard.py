@@ -79,7 +79,7 @@ class Shard:
         """By the shard that is furthest behind."""
         return min(self._state.stitcher.forwarded)
 
-    def handle(self, offset: int, time: int, value: bytes | None) -> Iterator[int]:
+    def handle(self, offset: int, time: int, value: bytes | None, trace: str = "") -> Iterator[int]:
         """Yields how much work was done, wherever a commit may come. One message can close a great many windows."""
         rules = next((rules for rules in reversed(self._rules) if rules.offset <= offset), self._rules[0])
         if self.replaying and offset >= (place := self.committed.place).offset:
@@ -90,13 +90,13 @@ class Shard:
                 yield work
             self._state.offset = offset
             self.replaying = False
-        for work in self._handle(offset, time, value, rules):
+        for work in self._handle(offset, time, value, rules, trace):
             if self.replaying:
                 self.output.clear()
                 self.replaying = self.place != self.committed.place
             yield work
 
-    def _handle(self, offset: int, time: int, value: bytes | None, rules: Rules) -> Iterator[int]:
+    def _handle(self, offset: int, time: int, value: bytes | None, rules: Rules, trace: str) -> Iterator[int]:
         state, work = self._state, 1
         if time > state.clock:
             self._windows.move_clock(state.clock, time, rules)
@@ -108,10 +108,10 @@ class Shard:
             self.output.refuse(Unjoined("malformed", f"offset {offset}: {error}", self.number))
         else:
             if isinstance(record, Events):
-                self._windows.take(record, state.clock, rules)
+                self._windows.take(record, state.clock, rules, trace)
                 work += len(record.decisions) + len(record.outcomes) + len(record.endings)
             elif isinstance(record, Forwarded):
-                self._stitcher.take(record.pieces)
+                self._stitcher.take(record.pieces, trace)
                 work += len(record.pieces)
             else:
                 yield from self._stitcher.advance(record, state.clock, rules)
@@ -124,7 +124,7 @@ class Shard:
         if self.replaying:
             return before
         counts = Counter(before.counts) + output.counts
-        counts["transitions"] += len(output.stitched) + sum(map(len, output.alone.values()))
+        counts["transitions"] += len(output.stitched) + len(output.alone)
         has_episodes = self._stitcher.has_episodes
         replay_from = max(
             before.replay_from, min(needed_from(self.place, rules, has_episodes) for rules in self._rules)

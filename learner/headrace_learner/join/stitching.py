@@ -27,11 +27,13 @@ class _Episode(Struct, array_like=True):
     index: int = 0
     began: int = 0
     heard: int = 0
+    trace: str = ""
 
 
 class _Pieces(Struct, array_like=True):
     time: int
     pieces: list[Piece]
+    trace: str
 
 
 class StitcherState(Struct):
@@ -62,7 +64,7 @@ class Stitcher:
     def idle(self) -> bool:
         return all(queue.empty for queue in (*self._queues, self._quietening))
 
-    def take(self, pieces: list[Piece]) -> None:
+    def take(self, pieces: list[Piece], trace: str) -> None:
         groups: dict[tuple[int, int], list[Piece]] = {}
         for piece in pieces:
             if len(piece.data) in ((self._rows.step_bytes,) if piece.id else (0, self._rows.observation_bytes)):
@@ -72,7 +74,7 @@ class Stitcher:
                     Unjoined("malformed", "a piece does not fit this loop's spaces", self._output.shard)
                 )
         for (source, time), group in groups.items():
-            self._arriving[source].push(_Pieces(time, group))
+            self._arriving[source].push(_Pieces(time, group, trace))
 
     def _admit(self, through: int) -> None:
         """An episode gets its pieces only as they come near, so a backlog never piles up in one value."""
@@ -82,6 +84,7 @@ class Stitcher:
                 for piece in group.pieces:
                     episode = self._episodes.changed[piece.episode] = self._episodes.get(piece.episode) or _Episode([])
                     episode.waiting.append(piece)
+                    episode.trace = group.trace
                 ripening.push(Names(group.time, list(dict.fromkeys(piece.episode for piece in group.pieces))))
 
     def advance(self, tick: Tick, now: int, rules: Rules) -> Iterator[int]:
@@ -121,12 +124,14 @@ class Stitcher:
         if quiet := bool(episode.held) and through >= _beat(episode.heard) + _beat(rules.quiet):
             self._go_quiet(episode)
         if ripe or quiet:
+            self._output.link(episode.trace)
             self._episodes.changed[name] = episode if episode.held or episode.waiting else None
         return episode.held is not None
 
     def _go_quiet(self, episode: _Episode) -> None:
         assert episode.held
-        self._output.stitched.append(self._rows.ended(episode.held.data, episode.index, b"", False, True))
+        row = self._rows.ended(episode.held.data, episode.index, b"", False, True)
+        self._output.stitched.append((row, episode.held.origin))
         self._output.counts["quiet"] += 1
         episode.held = None
 
@@ -140,11 +145,11 @@ class Stitcher:
             return output.refuse(Unjoined("unordered", reason, output.shard, piece.id[:200], time=piece.time))
         if held and not piece.id:
             row = self._rows.ended(held.data, episode.index, piece.data, not piece.truncated, piece.truncated)
-            output.stitched.append(row)
+            output.stitched.append((row, held.origin))
         elif held:
             began, last, now = (time // period(rules) for time in (episode.began, episode.heard, piece.arrived))
             cut = began < last < now or self._rows.segment(held.data) != self._rows.segment(piece.data)
-            output.stitched.append(self._rows.continued(held.data, episode.index, piece.data, cut))
+            output.stitched.append((self._rows.continued(held.data, episode.index, piece.data, cut), held.origin))
             episode.index = 0 if cut else episode.index + 1
         else:
             episode.index, episode.began = 0, piece.arrived

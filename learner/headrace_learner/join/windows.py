@@ -14,6 +14,7 @@ from headrace_schemas.errors import MalformedError
 from headrace_schemas.steps import FINITE, MAX_MAGNITUDE
 
 MAX_OUTCOMES = 1000
+_MAX_SENDERS = 32
 
 
 class _Window(Struct, array_like=True, gc=False):
@@ -22,8 +23,8 @@ class _Window(Struct, array_like=True, gc=False):
     opened: int
     """0 while only outcomes have come."""
     forget_at: int
-    outcomes: dict[str, tuple[int, float | bytes | None, int]]
-    """By id: the sender's time; a reward, an applied action, or None if it was late; and how long it waits."""
+    outcomes: dict[str, tuple[int, float | bytes | None, int, str]]
+    """By id: the sender's time; a reward, an applied action, or None if it was late; how long it waits; the sender."""
     retry: bytes | None = None
     """The newest step that came again under this id."""
 
@@ -36,6 +37,7 @@ class _Arrivals(Struct, array_like=True):
     decisions: list[Decided]
     early: list[Outcome]
     endings: list[Ending]
+    trace: str
 
 
 class WindowsState(Struct):
@@ -86,14 +88,14 @@ class Windows:
             yield work
         self._state.closed = max(self._state.closed, through)
 
-    def take(self, events: Events, now: int, rules: Rules) -> None:
+    def take(self, events: Events, now: int, rules: Rules, trace: str) -> None:
         forget_at = now + rules.memory
         fresh = [decision for decision in events.decisions if self._open(decision, events.agent, now, forget_at)]
         names = [decision.id for decision in events.decisions]
         early = [outcome for outcome in events.outcomes if self._attach(outcome, events.agent, now, rules, names)]
         self._output.counts["decisions"] += len(fresh)
         if fresh or early or events.endings:
-            self._waiting.push(_Arrivals(now, events.agent, fresh, early, events.endings))
+            self._waiting.push(_Arrivals(now, events.agent, fresh, early, events.endings, trace))
         if names:
             self._remembered.push(Names(forget_at, names))
 
@@ -149,17 +151,17 @@ class Windows:
             window.forget_at = forget_at
             remember.append(outcome.decision)
         if known := window.outcomes.get(outcome.id):
-            window.outcomes[outcome.id] = *known[:2], forget_at
+            window.outcomes[outcome.id] = *known[:2], forget_at, known[3]
             output.counts["duplicates"] += 1
             return False
         if len(window.outcomes) >= MAX_OUTCOMES:
             reason = f"expected at most {MAX_OUTCOMES:,} rewards for one decision"
             output.refuse_outcome(Unjoined("malformed", reason, output.shard), outcome, agent)
             return False
-        window.outcomes[outcome.id] = outcome.time, value, forget_at
+        window.outcomes[outcome.id] = outcome.time, value, forget_at, (outcome.sender or agent)[:200]
         output.counts["rewards"] += outcome.reward is not None
         if window.opened and (window.opened <= self._state.closed or when > window.opened + rules.window):
-            window.outcomes[outcome.id] = outcome.time, None, forget_at
+            window.outcomes[outcome.id] = outcome.time, None, forget_at, ""
             output.longest_delay = max(output.longest_delay, delay := max(when - window.opened, 1))
             late = Unjoined("late", "its decision's window had closed", output.shard, delay_seconds=delay / 1000)
             output.refuse_outcome(late, outcome, agent)
@@ -167,12 +169,14 @@ class Windows:
 
     def _close(self, arrivals: _Arrivals, rules: Rules) -> int:
         output, rows = self._output, self._rows
+        output.link(arrivals.trace)
         for decision in arrivals.decisions:
-            step = self._settle(decision, rules)
+            step, origin = self._settle(decision, arrivals.agent[:200], rules)
             if decision.episode is None:
-                output.alone[arrivals.agent].append(step + rows.observation(step))
+                output.alone.append((step + rows.observation(step), origin))
             else:
-                output.pieces.append(Piece(decision.episode, decision.id, arrivals.time, rows.time(step), step))
+                piece = Piece(decision.episode, decision.id, arrivals.time, rows.time(step), step, False, origin)
+                output.pieces.append(piece)
         output.counts["closed"] += len(arrivals.decisions)
         for outcome in arrivals.early:
             window = self._windows.get(outcome.decision)
@@ -184,7 +188,8 @@ class Windows:
             output.pieces.append(Piece(ending.episode, "", arrivals.time, ending.time, last, ending.truncated))
         return len(arrivals.decisions) + len(arrivals.early) + len(arrivals.endings)
 
-    def _settle(self, decision: Decided, rules: Rules) -> bytes:
+    def _settle(self, decision: Decided, agent: str, rules: Rules) -> tuple[bytes, str]:
+        """The step with its reward, and its origin."""
         window, step, rows = self._windows.get(decision.id), decision.step, self._rows
         assert window is not None
         # A caller retries because it missed the first answer, so if the answers differ it has acted on the last.
@@ -194,14 +199,16 @@ class Windows:
             and rows.action(window.retry) != rows.action(step)
         ):
             step = rows.at_time(window.retry, rows.time(step))
-        rewards, applied = [], None
-        for _, value, _ in sorted(window.outcomes.values(), key=itemgetter(0)):
+        rewards, applied, names = [], None, [agent]
+        for _, value, _, sender in sorted(window.outcomes.values(), key=itemgetter(0)):
             if isinstance(value, bytes):
                 applied = value
             elif value is not None:
                 rewards.append(value)
+                if len(names) <= _MAX_SENDERS and sender not in names[1:]:
+                    names.append(sender)
         if not rewards:
             self._output.counts["defaulted"] += 1
-            return rows.rewarded(step, rules.default, applied)
+            return rows.rewarded(step, rules.default, applied), agent
         combined = sum(rewards) if rules.combine == "sum" else rewards[0] if rules.combine == "first" else max(rewards)
-        return rows.rewarded(step, combined, applied)
+        return rows.rewarded(step, combined, applied), "\n".join(names)

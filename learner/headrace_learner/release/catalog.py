@@ -8,10 +8,9 @@ from typing import Any
 
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster
-from headrace_infra.reading import PartitionReader, newest_record
-from headrace_schemas.control import Change, Control, obeying
-from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import Manifest, PolicyVersion, Rollout
+from headrace_infra.reading import PartitionReader
+from headrace_schemas.control import Change, obeying
+from headrace_schemas.records import Manifest, PolicyVersion
 from headrace_schemas.topics import Topics
 
 # Operators' clocks stamp their changes.
@@ -21,9 +20,7 @@ _CLOCK_MARGIN_MICROS = 600_000_000
 class Catalog:
     def __init__(self, cluster: Cluster, topics: Topics) -> None:
         self._cluster, self._topics = cluster, topics
-        if (rollout := newest_record(cluster, topics.rollout, Rollout)) is None:
-            raise HeadraceError(f"no learner has published for {topics.name!r} yet")
-        self.control = newest_record(cluster, topics.control, Control) or Control()
+        rollout, self.control = policies.required_rollout(cluster, topics), policies.orders(cluster, topics)
         self.rollout, self._kept = obeying(rollout, self.control), policies.keeping(cluster, topics)
 
     def manifests(self, count: int) -> list[Manifest]:

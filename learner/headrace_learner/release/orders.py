@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+import msgspec
 from confluent_kafka import KafkaException
 from msgspec.structs import replace
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
@@ -13,12 +14,13 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 from headrace_agents.policy import Policy
 from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
-from headrace_infra.reading import PartitionReader, newest_record
+from headrace_infra.reading import PartitionReader
 from headrace_schemas.control import Change, Control, Kind, obeying
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import NO_VERSION, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.records import NO_VERSION, Exclusion, Rollout, VersionRef, encode, now_micros
 from headrace_schemas.topics import Topics
 
+MAX_EXCLUSIONS = 100
 MAX_LABELS, _MAX_LABEL_CHARACTERS, _MAX_REASON_CHARACTERS = 1000, 100, 1000
 
 
@@ -26,6 +28,7 @@ class _Order(NamedTuple):
     control: Control
     kind: Kind
     version: int
+    evidence: Exclusion | None = None
 
 
 class Orders:
@@ -36,7 +39,7 @@ class Orders:
 
     def version_called(self, name: str) -> int:
         """By its number or a label."""
-        labels = (newest_record(self._cluster, self._topics.control, Control) or Control()).labels
+        labels = policies.orders(self._cluster, self._topics).labels
         if name.strip().isdecimal() and len(name) < 19:
             return int(name)
         if name not in labels:
@@ -44,13 +47,35 @@ class Orders:
         return labels[name]
 
     def promote(self, version: int) -> Change:
-        ref = self._loadable(version)
-        return self._give(lambda control, _: _Order(_pinned(control, ref, True), "promoted", version))
+        ref, trained = self._loadable(version)
+        return self._give(lambda control, _: _Order(_pinned(control, ref, trained), "promoted", version))
 
     def roll_back(self, version: int, proven: bool = True) -> Change:
         """To version 0 is to the baseline."""
-        ref = self._loadable(version) if version else NO_VERSION
+        ref, trained = self._loadable(version) if version else (NO_VERSION, True)
+        proven = trained and (proven or not version)
         return self._give(lambda old, _: _Order(_pinned(old, ref, proven, paused=True), "rolled_back", version))
+
+    def forget(self, exclusion: Exclusion, live: VersionRef, proven: bool) -> Change:
+        """In one record with the version to go back to, so that no learner can obey one without the other."""
+
+        def order(old: Control, _: Rollout) -> _Order:
+            if len(old.exclusions) >= MAX_EXCLUSIONS:
+                raise HeadraceError(f"a loop has at most {MAX_EXCLUSIONS} exclusions; undo some, or join them into one")
+            numbered = replace(exclusion, number=old.last_exclusion + 1)
+            control = replace(_pinned(old, live, proven), resumed=old.number + 1, last_exclusion=numbered.number)
+            return _Order(replace(control, exclusions=(*old.exclusions, numbered)), "forgot", live.version, numbered)
+
+        return self._give(order)
+
+    def unforget(self, number: int) -> Change:
+        def order(old: Control, rollout: Rollout) -> _Order:
+            undone = exclusion_called(old, number)
+            rest = tuple(exclusion for exclusion in old.exclusions if exclusion != undone)
+            control = replace(_pinned(old, rollout.live, rollout.proven), exclusions=rest)
+            return _Order(control, "unforgot", rollout.live.version, undone)
+
+        return self._give(order)
 
     def pause(self) -> Change:
         """What is live is pinned too, in case the learner is promoting at this very moment."""
@@ -64,7 +89,7 @@ class Orders:
         def order(old: Control, rollout: Rollout) -> _Order:
             pending = old.paused or old.number > rollout.control
             control = _pinned(old, old.live if pending else None, old.proven, paused=False)
-            return _Order(control, "resumed", rollout.live.version)
+            return _Order(replace(control, resumed=control.number), "resumed", rollout.live.version)
 
         return self._give(order)
 
@@ -88,37 +113,30 @@ class Orders:
     def live_before(self, micros: int | None) -> tuple[int, bool]:
         """The newest version that was live by then and is still kept, and whether it was proven.
 
-        With no time, the newest that is older than the live one and was not rolled back from.
+        With no time, the one before the live one, passing over any that was rolled back from.
         """
-        kept, now = policies.keeping(self._cluster, self._topics), self._rollout()
-        below = obeying(now, newest_record(self._cluster, self._topics.control, Control)).live.version
+        kept, control = policies.keeping(self._cluster, self._topics), policies.orders(self._cluster, self._topics)
+        live = obeying(policies.required_rollout(self._cluster, self._topics), control).live.version
         with PartitionReader(self._cluster, self._topics.history) as reader, closing(reader.backwards(Change)) as past:
-            left, undone = set[int](), False
+            left, undone = {live}, False
             for change, _ in past:
                 left |= {change.live} if undone else set()
-                undone = change.kind == "rolled_back" and change.version == change.live
-                fits = (
-                    change.live < below and change.live not in left if micros is None else change.created_at <= micros
-                )
+                undone = change.is_rollback
+                fits = change.live not in left if micros is None else change.created_at <= micros
                 if fits and (not change.live or kept.holds(change.live)):
                     return change.live, change.proven
         when = "before the live one" if micros is None else "by then"
         raise HeadraceError(f"no version that is still kept was live {when}; name one, or use --baseline")
 
-    def _loadable(self, version: int) -> VersionRef:
+    def _loadable(self, version: int) -> tuple[VersionRef, bool]:
+        """Also says whether it is trained."""
         with PartitionReader(self._cluster, self._topics.policies) as reader:
             ref = policies.find(reader, policies.keeping(self._cluster, self._topics), version)
-            Policy(policies.fetch(reader, ref))
-        return ref
-
-    def _rollout(self) -> Rollout:
-        if (rollout := newest_record(self._cluster, self._topics.rollout, Rollout)) is None:
-            raise HeadraceError(f"no learner has published for {self._topics.name!r} yet")
-        return rollout
+            return ref, bool(Policy(policies.fetch(reader, ref)).model.manifest.updates)
 
     def _give(self, decide: Callable[[Control, Rollout], _Order]) -> Change:
         """Two commands at once share a transactional id, so one is fenced, and starts again from the other's order."""
-        rollout = self._rollout()
+        rollout = policies.required_rollout(self._cluster, self._topics)
         patiently = Retrying(
             retry=retry_if_exception_type(KafkaException),
             stop=stop_after_attempt(8),
@@ -133,12 +151,13 @@ class Orders:
     def _commit(self, decide: Callable[[Control, Rollout], _Order], rollout: Rollout) -> Change:
         producer = self._cluster.producer({"transactional.id": f"{self._topics.name}.operator"})
         producer.init_transactions(TIMEOUT_SECONDS)
-        old = newest_record(self._cluster, self._topics.control, Control) or Control()
-        control, kind, version = decide(old, obeying(rollout, old))
-        if control.number != old.number:
-            control = replace(control, number=max(control.number, rollout.control + 1))
+        old = policies.orders(self._cluster, self._topics)
+        # If the topic was lost, numbers go on from the last that the learner took in.
+        old = replace(old, number=max(old.number, rollout.control))
+        control, kind, version, evidence = decide(old, obeying(rollout, old))
         after, by = obeying(rollout, control), f"{getpass.getuser()}@{os.uname().nodename}"
-        change = Change(kind, version, after.live.version, after.proven, by, self._reason, now_micros())
+        facts = msgspec.json.encode(evidence or {}).decode()
+        change = Change(kind, version, after.live.version, after.proven, by, self._reason, now_micros(), facts)
         producer.begin_transaction()
         producer.produce(self._topics.control, encode(control), b"control", 0)
         producer.produce(self._topics.history, encode(change), partition=0)
@@ -147,4 +166,12 @@ class Orders:
 
 
 def _pinned(old: Control, live: VersionRef | None, proven: bool, paused: bool | None = None) -> Control:
-    return Control(old.number + 1, live, proven, old.paused if paused is None else paused, old.labels)
+    return replace(
+        old, number=old.number + 1, live=live, proven=proven, paused=old.paused if paused is None else paused
+    )
+
+
+def exclusion_called(control: Control, number: int) -> Exclusion:
+    if found := [exclusion for exclusion in control.exclusions if exclusion.number == number]:
+        return found[0]
+    raise HeadraceError(f"there is no exclusion {number}; `headrace forget --list` shows them")

@@ -6,6 +6,7 @@ loop's, so a second learner fences the first.
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,13 +22,14 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.release.draft import UNSENT
 from headrace_learner.release.tenure import Tenure
 from headrace_schemas.control import Change, GuardState
-from headrace_schemas.records import JournalBranch, JournalRound, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.records import JournalEntry, JournalVersion, Rollout, VersionRef, encode, now_micros
 from headrace_schemas.topics import Topics
 
 _JOURNAL_SECONDS = 1.0
 # An idle learner repeats its rollout record this often, which is how it finds that it has been fenced.
 _REPEAT_SECONDS = 5.0
 _CALL_SECONDS = 2.0
+_KEPT_SPANS = 4096
 
 
 class Release(NamedTuple):
@@ -60,11 +62,12 @@ class Publisher:
         tenure.branch = max(tenure.newest_branch(), self.rollout.epoch if self.rollout else 0, tenure.branch or 0)
         self.branch = max(tenure.branch, past_branch) + 1
         self._changed = threading.Condition()
-        self._entries: list[JournalBranch | JournalRound] = []
+        self._entries: list[JournalEntry] = []
         self._release: Release | None = None
         self._queued = self._safe = self._hurried = 0
         self._failure: BaseException | None = None
         self._closing = False
+        self._spans: OrderedDict[int, SpanContext] = OrderedDict()
         self._thread = threading.Thread(target=self._run, name="headrace-publisher", daemon=True)
         self._thread.start()
 
@@ -72,7 +75,7 @@ class Publisher:
     def releasing(self) -> bool:
         return self._release is not None
 
-    def journal(self, entry: JournalBranch | JournalRound) -> None:
+    def journal(self, entry: JournalEntry) -> None:
         with self._changed:
             self._entries.append(entry)
             self._queued += 1
@@ -132,7 +135,7 @@ class Publisher:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _attempt(self, entries: list[JournalBranch | JournalRound], release: Release | None, count: int) -> None:
+    def _attempt(self, entries: list[JournalEntry], release: Release | None, count: int) -> None:
         try:
             self._producer.begin_transaction()
             for entry in entries:
@@ -157,11 +160,21 @@ class Publisher:
 
     def _publish(self, release: Release) -> Rollout | None:
         rollout, topics, produce = release.rollout, self._topics, self._producer.produce
-        topic, about = (topics.policies, rollout.latest) if release.model else (topics.rollout, rollout.live)
-        with telemetry.kafka_span("publish", "send", topic, {"headrace.version": about.version}, [release.link]):
-            if release.model:
+        if release.model:
+            version = rollout.latest.version
+            with telemetry.kafka_span(
+                "publish", "send", topics.policies, {"headrace.version": version}, [release.link]
+            ) as span:
                 ref = self._send_model(release.model)
-                rollout = replace(rollout, latest=ref, live=ref if rollout.live.offset == UNSENT else rollout.live)
+            rollout = replace(rollout, latest=ref, live=ref if rollout.live.offset == UNSENT else rollout.live)
+            self._spans[version] = span.get_span_context()
+            if len(self._spans) > _KEPT_SPANS:
+                self._spans.popitem(last=False)
+        named = [ref.version for ref in (rollout.live, rollout.candidate) if ref and ref.version in self._spans]
+        for version in named:
+            self._spans.move_to_end(version)
+        attributes = {"headrace.version": rollout.live.version, "headrace.rollout": rollout.number}
+        with telemetry.kafka_span("rollout", "send", topics.rollout, attributes, map(self._spans.__getitem__, named)):
             if release.state:
                 produce(topics.guard, encode(release.state), b"guard", 0)
             for change in release.changes:
@@ -172,6 +185,9 @@ class Publisher:
 
     def _send_model(self, model: Model) -> VersionRef:
         reports: list[Message] = []
+        manifest = model.manifest
+        entry = JournalVersion(manifest.position.branch, manifest.position.round, manifest.version, manifest.sha256)
+        self._producer.produce(self._topics.journal, encode(entry), partition=0)
         for part in policies.split(model):
             self._producer.produce(
                 self._topics.policies,

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections.abc import Callable
 from itertools import product
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from headrace_learner.settings import Settings
 from headrace_learner.training.host import Host
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.control import Keeping
-from headrace_schemas.records import NO_VERSION, Manifest, Position, Rollout, VersionRef, now_micros
+from headrace_schemas.records import NO_VERSION, Exclusion, Manifest, Position, Rollout, VersionRef, now_micros
 
 # If Kafka has lost its versions, nobody knows how many were published after the last checkpoint.
 _VERSION_GAP = 1_000_000
@@ -36,11 +37,14 @@ class Releases:
         steering: Steering,
         published: Published,
         past_version: int,
+        exclusions: tuple[Exclusion, ...],
+        caught_up: Callable[[], bool],
     ) -> None:
         """`past_version` is the highest known from elsewhere, in case Kafka has lost its topics."""
         self._settings, self._trainer, self._exporter = settings, trainer, exporter
         self._publisher, self._steering, self._git_commit = publisher, steering, host.git_commit
-        self._alerts = host.alerts
+        self._alerts, self._caught_up = host.alerts, caught_up
+        self._exclusions = tuple(exclusion.number for exclusion in exclusions)
         self.latest, self.version, self._state = published.latest, published.highest, published.state
         if past_version > published.highest:
             self.version = (past_version // _VERSION_GAP + 2) * _VERSION_GAP
@@ -57,12 +61,17 @@ class Releases:
         self.link = INVALID_SPAN_CONTEXT
 
     @property
+    def repairing(self) -> bool:
+        """Whether the latest version was trained under other exclusions, and so must not be promoted."""
+        return self.latest is not None and self.latest.exclusions != self._exclusions
+
+    @property
     def behind(self) -> int:
         """Updates until the weights have had as many as the latest version's.
 
         After a crash or a lost disk they are older than what agents have, and must not replace it.
         """
-        return max(0, self.latest.updates - self._trainer.updates) if self.latest else 0
+        return max(0, self.latest.updates - self._trainer.updates) if self.latest and not self.repairing else 0
 
     def exploration(self, stored: int) -> float:
         """A store that is being filled again must not take agents back to random actions."""
@@ -70,6 +79,7 @@ class Releases:
 
     def step(self, position: Position, totals: Totals, now: bool = False, rolled_back: bool = False) -> None:
         """New weights and levels wait for the interval, and nothing else does. `rolled_back` ones go though older."""
+        self._steering.listen()
         if self._publisher.releasing:
             return
         committed, first, self._first = self._publisher.rollout, self._first, None
@@ -78,11 +88,15 @@ class Releases:
         before, model, stored = draft.rollout, None, totals.head.steps
         if due := now or time.monotonic() - self._released_at >= self._settings.rollout.interval_seconds:
             news = rolled_back or not self.latest or self._trainer.updates > self.latest.updates
+            # Repaired weights may have had fewer steps for good, so they go out once they have had all that there are.
+            news = news or (self.repairing and self._caught_up())
             if news and self._trainer.releasable and (model := self._new_version(position, totals)):
                 draft.move(latest=VersionRef(self.version, UNSENT))
             if (level := self.exploration(stored)) != before.exploration:
                 draft.move(exploration=level)
-        self._steering.steer(draft, self.latest, now)
+        self._steering.steer(draft, None if self.repairing else self.latest)
+        if draft.rollout.live != before.live:
+            draft.move(live_since=now_micros())
         # A retry gets the same action on any replica, so the level for decisions moves only with their versions.
         if first or (draft.rollout.live, draft.rollout.candidate) != (before.live, before.candidate):
             deciding = self._settings.rewards.window_seconds is not None
@@ -124,5 +138,6 @@ class Releases:
             reward_function=progress.reward_function,
             git_commit=self._git_commit,
             offsets=totals.offsets,
+            exclusions=self._exclusions,
         )
         return Model(self.latest, onnx)

@@ -9,16 +9,23 @@ from headrace_learner.release import pruning
 from headrace_learner.release.draft import UNSENT, Draft
 from headrace_learner.settings import Settings
 from headrace_schemas.control import Control
-from headrace_schemas.records import Manifest, now_micros
+from headrace_schemas.records import Exclusion, Manifest, now_micros
 
 PRUNE_SECONDS = 10.0
 # Under `immediate` every version has been live, so one an hour is kept as such.
 _FORMER_MICROS = 3_600_000_000
 
 
+class RepairError(Exception):
+    """What is forgotten has changed, so the learner has to start again from a checkpoint that agrees."""
+
+
 class Steering:
-    def __init__(self, cluster: Cluster, settings: Settings, guard: Guard | None) -> None:
-        """There is a guard if the strategy is `guarded`."""
+    def __init__(
+        self, cluster: Cluster, settings: Settings, guard: Guard | None, exclusions: tuple[Exclusion, ...]
+    ) -> None:
+        """There is a guard if the strategy is `guarded`. `exclusions` are those that the store is under."""
+        self._exclusions = exclusions
         self._cluster, self._options, self._guard = cluster, settings.rollout, guard
         self._controls = Tail(cluster, settings.topics.control, Control)
         self._control = Control()
@@ -53,8 +60,14 @@ class Steering:
         if self._guard:
             self._guard.resume(draft, self._cluster)
 
-    def steer(self, draft: Draft, latest: Manifest | None, now: bool) -> None:
-        self._control = control = self._controls.newest(self._control) or Control()
+    def listen(self) -> None:
+        """Take in operators' orders. Call before `steer`, and before anything else is made of the weights."""
+        self._control = self._controls.newest(self._control) or Control()
+        if self._control.number and self._control.exclusions != self._exclusions:
+            raise RepairError
+
+    def steer(self, draft: Draft, latest: Manifest | None) -> None:
+        control = self._control
         before = draft.rollout.live
         if control.number > draft.rollout.control:
             self._obey(draft, control)
@@ -64,11 +77,11 @@ class Steering:
                 behind = (rollout.live, rollout.proven) != (rollout.latest, bool(latest.updates))
                 if behind and (rollout.latest.offset == UNSENT or rollout.live != control.live):
                     draft.make_live(rollout.latest, bool(latest.updates), "promoted", strategy, "it is the newest")
-            elif not (rollout.live.version or rollout.control or latest.updates):
+            elif not (rollout.live.version or rollout.proven or latest.updates):
                 reason = "it is untrained, and acts only for agents that have no baseline"
                 draft.make_live(rollout.latest, False, "started", strategy, reason)
         if self._guard:
-            self._guard.step(draft, latest, control.paused, now)
+            self._guard.step(draft, latest, control.paused)
         keeping, time_now = draft.state.keeping, now_micros()
         if draft.rollout.live != before and (strategy != "immediate" or time_now > keeping.former_at + _FORMER_MICROS):
             version, keep = draft.rollout.live.version, self._options.keep_versions
@@ -76,6 +89,7 @@ class Steering:
 
     def _obey(self, draft: Draft, control: Control) -> None:
         """The command that gave the order has recorded it."""
+        resumed = control.resumed > draft.rollout.control
         draft.move(control=control.number)
         if control.live:
             draft.cancel(GUARD, "an operator has chosen what is live")
@@ -84,8 +98,9 @@ class Steering:
             draft.move(live=control.live, proven=control.proven)
         if self._guard and control.live:
             self._guard.close()
-        if draft.state.shift and not control.paused:
+        if resumed and (shift := draft.state.shift):
             draft.remember(shift=None)
+            draft.note("released", shift.version, GUARD, "an operator has ended the hold")
             if self._guard:
                 self._guard.forget_usual()
 

@@ -3,7 +3,7 @@
 from headrace_infra.kafka import Cluster
 from headrace_infra.reading import newest_record
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import JournalBranch, JournalRound
+from headrace_schemas.records import JOURNAL
 from headrace_schemas.topics import Topics
 
 
@@ -20,8 +20,7 @@ class Tenure:
         """The highest that this process has committed or taken over from."""
 
     def newest_branch(self) -> int:
-        kinds: tuple[type[JournalBranch | JournalRound], ...] = JournalBranch, JournalRound
-        entry = newest_record(self._cluster, self._topics.journal, *kinds)
+        entry = newest_record(self._cluster, self._topics.journal, *JOURNAL)
         return entry.branch if entry else 0
 
     def check(self) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from headrace_schemas.errors import MalformedError
-from headrace_schemas.records import OffsetRange, PartitionOffset
+from headrace_schemas.records import Exclusion, OffsetRange, PartitionOffset
 
 PackedT = TypeVar("PackedT")
 
@@ -49,6 +49,13 @@ class Totals(Struct, frozen=True):
     missed: int = 0
     topic_id: str | None = None
     bookmarks: dict[int, Bookmark] = field(default_factory=dict)
+    exclusions: tuple[Exclusion, ...] = ()
+    excluded: int = 0
+
+    def agrees_with(self, exclusions: tuple[Exclusion, ...]) -> bool:
+        """Whether the store would hold just the same, had it always been under these."""
+        differing = set(self.exclusions) ^ set(exclusions)
+        return all(one.topic_id != self.topic_id or one.lies_after(self.offsets) for one in differing)
 
     @property
     def offsets(self) -> tuple[PartitionOffset, ...]:
@@ -64,6 +71,9 @@ class Entry(NamedTuple):
     episodes: int = 0
     rejected: int = 0
     duplicates: int = 0
+    excluded: int = 0
+    earned: bytes | None = None
+    """`rows`, and those rejected only for an observation: their rewards still count for or against a version."""
 
 
 def pack(blocks: Block | list[Block]) -> bytes:

@@ -19,6 +19,7 @@ from headrace_learner.replay.group_offsets import GroupOffsets
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
 from headrace_learner.replay.store import ReplayStore
+from headrace_learner.training.phases import Phases
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import Rejection, encode
 from headrace_schemas.topics import Topics
@@ -36,10 +37,19 @@ class TopicReplacedError(HeadraceError):
 
 
 class Ingest:
-    def __init__(self, cluster: Cluster, topics: Topics, facts: TopicFacts, store: ReplayStore, alerts: Alerts) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        topics: Topics,
+        facts: TopicFacts,
+        store: ReplayStore,
+        alerts: Alerts,
+        phases: Phases | None = None,
+    ) -> None:
+        self._phases = phases or Phases()
         self._cluster, self._topics, self._topic = cluster, topics, topics.transitions
         self._store, self._alerts = store, alerts
-        self._intake = Intake(store.spaces)
+        self._intake = Intake(store.spaces, store.totals.exclusions)
         if store.totals.topic_id != facts.id:
             if store.totals.topic_id:
                 alerts.event(
@@ -61,6 +71,7 @@ class Ingest:
         self._admin = cluster.admin()
         self._answer = ask_about(self._admin, self._topic)
         self._check_at = 0.0
+        self._first_ends: dict[int, int] = {}
         self._unverified: dict[int, Bookmark] = {}
         self.positions: dict[int, int] = {}
         """The next offset of each partition. It can pass the store's, over transaction markers."""
@@ -85,7 +96,7 @@ class Ingest:
         size = count = 0
         event = None
         while size < _BATCH_BYTES and count < _BATCH_MESSAGES:
-            if (message := self._consumer.poll(0 if count else wait_seconds)) is None:
+            if (message := self._consumer.poll(0) if count else self._await(wait_seconds)) is None:
                 break
             if message.error():
                 event = message
@@ -98,6 +109,14 @@ class Ingest:
         if event is not None:
             self._handle(event)
         return self.lag() > 0
+
+    def _await(self, seconds: float) -> Message | None:
+        with self._phases("idle"):
+            return self._consumer.poll(seconds)
+
+    def near_the_end(self) -> bool:
+        """Whether all that Kafka held at the start has been stored."""
+        return all(self.positions[partition] >= end for partition, end in self._first_ends.items())
 
     def lag(self, ask_broker: bool = False) -> int:
         """Messages not yet stored: as of the last fetch, unless the broker is asked."""
@@ -115,7 +134,10 @@ class Ingest:
     def _store_batch(self, batch: dict[int, list[Message]]) -> None:
         messages = [message for group in batch.values() for message in group]
         links = map(telemetry.context_of, messages[: telemetry.MAX_LINKS])
-        attributes = {"messaging.batch.message_count": len(messages)}
+        attributes = {
+            "messaging.batch.message_count": len(messages),
+            "messaging.consumer.group.name": f"{self._topics.name}.learner",
+        }
         with telemetry.kafka_span("ingest", "process", self._topic, attributes, links) as span:
             seen = Seen(self._store.mark)
             results = [self._intake.sort(partition, batch[partition], seen) for partition in sorted(batch)]
@@ -124,8 +146,9 @@ class Ingest:
             self._store.append([entry for entry, _ in results], seen.marks())
             self.positions |= {entry.source.partition: entry.source.end for entry, _ in results}
             self.spans.append(span.get_span_context())
-        for entry, _ in results:
-            self.listener(entry)
+            with self._phases("watch"):
+                for entry, _ in results:
+                    self.listener(entry)
 
     def _reject(self, rejections: list[Rejection]) -> None:
         if not rejections:
@@ -180,6 +203,7 @@ class Ingest:
         """Go to the stored offset, or say why that is impossible and go to the oldest that Kafka has."""
         low, high = self._bounds(partition)
         self.earliest[partition] = low
+        self._first_ends.setdefault(partition, high)
         bookmark = self._store.totals.bookmarks.get(partition, Bookmark(0, 0))
         if bookmark.offset > high:
             return self._rewind(partition)

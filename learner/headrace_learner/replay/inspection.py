@@ -1,6 +1,5 @@
 """Read-only looks into a store."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore
-from headrace_schemas.steps import ARMS, MASKS, OBSERVATIONS, SCALARS, find_faults, observations, unpack_masks
+from headrace_schemas.readable import readable
+from headrace_schemas.steps import find_faults
 
 _ATTEMPTS = 5
 
@@ -33,7 +33,10 @@ def describe(store: ReplayStore) -> dict[str, Any]:
         "spaces": str(store.spaces),
         "stored": totals.head.steps,
         "held": totals.head.steps - store.first_step,
-        **{key: getattr(totals, key) for key in ("episodes", "rejected", "duplicates", "missed", "topic_id")},
+        **{
+            key: getattr(totals, key)
+            for key in ("episodes", "rejected", "duplicates", "excluded", "missed", "topic_id")
+        },
         "disk_bytes": disk_bytes,
         "offsets": [{"partition": key, "offset": mark.offset} for key, mark in sorted(totals.bookmarks.items())],
     }
@@ -56,22 +59,5 @@ def verify(store: ReplayStore) -> dict[str, Any]:
 
 def sample(store: ReplayStore, count: int, seed: int | None) -> list[dict[str, Any]]:
     first, end = store.first_step, store.totals.head.steps
-    drawn, spaces = [], store.spaces
-    for number in np.sort(np.random.default_rng(seed).choice(end - first, min(count, end - first), replace=False)):
-        step = first + int(number)
-        row = next(store.rows(range(step, step + 1)))
-        values = {name: row[name][0].tolist() for name in (*SCALARS, "action", "applied")}
-        for field in OBSERVATIONS:
-            parts = [part[0].tolist() for part in observations(row, field)]
-            values[field] = dict(zip(spaces.input_names, parts, strict=True)) if spaces.is_dict else parts[0]
-        for field in MASKS if spaces.discrete else ():
-            values[field] = unpack_masks(row[field][0], spaces.action.n).tolist() if row[field].any() else None
-        readable = {
-            # A 64-bit id does not survive JSON readers that use doubles.
-            "episode": str(values["episode"]),
-            "arm": ARMS[values["arm"]],
-            "probability": None if math.isnan(values["probability"]) else values["probability"],
-            **{name: bool(values[name]) for name in ("terminated", "truncated")},
-        }
-        drawn.append({"step": step, **values, **readable})
-    return drawn
+    drawn = np.sort(np.random.default_rng(seed).choice(end - first, min(count, end - first), replace=False)) + first
+    return [{"step": n, **readable(next(store.rows(range(n, n + 1))), store.spaces)[0]} for n in drawn.tolist()]

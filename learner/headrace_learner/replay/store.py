@@ -85,6 +85,7 @@ class ReplayStore:
                 episodes=totals.episodes + entry.episodes,
                 rejected=totals.rejected + entry.rejected,
                 duplicates=totals.duplicates + entry.duplicates,
+                excluded=totals.excluded + entry.excluded,
                 bookmarks=totals.bookmarks | {entry.source.partition: Bookmark(entry.source.end, entry.timestamp)},
             )
         self._write(values, totals)

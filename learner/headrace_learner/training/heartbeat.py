@@ -6,10 +6,13 @@ from contextlib import suppress
 
 import psutil
 from confluent_kafka import KafkaException
+from msgspec import Struct
 from msgspec.structs import replace
 
+from headrace_infra import logs
 from headrace_infra.kafka import Cluster
 from headrace_learner.alerts import Alerts
+from headrace_learner.watch.health import conditions_of
 from headrace_schemas.records import Status, encode, now_micros
 from headrace_schemas.topics import Topics
 
@@ -47,9 +50,8 @@ class Heartbeat:
 
     def send(self, status: Status) -> None:
         self.last, self._sent_at = status, time.monotonic()
-        with suppress(KafkaException, BufferError):  # A missed heartbeat shows as the age of the last one.
-            self._producer.produce(self._topic, encode(status), b"status", 0)
-            self._producer.poll(0)
+        logs.note_episodes(status.episodes)
+        self.produce(self._topic, status)
         if self._sent_at - self._logged_at >= _LOG_SECONDS:
             self._logged_at = self._sent_at
             logger.info(
@@ -64,10 +66,16 @@ class Heartbeat:
                 ),
             )
 
+    def produce(self, topic: str, record: Struct) -> None:
+        with suppress(KafkaException, BufferError):  # A missed heartbeat shows as the age of the last one.
+            self._producer.produce(topic, encode(record), b"status", 0)
+            self._producer.poll(0)
+
     def send_pause(self, reason: str, stopped: bool = False) -> None:
         """Repeat the last figures while no learner is there to give new ones."""
         if self.last:
             state = "stopped" if stopped else "waiting"
             changes = {"state": state, "reason": reason, "wanted": 0, "alerts": self._alerts.messages}
+            changes["conditions"] = conditions_of(self._alerts)
             self.send(replace(self.last, created_at=now_micros(), **changes))
             self._producer.flush(2.0)

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from headrace_infra import telemetry
+from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
 from headrace_learner.checkpoints.keeper import Keeper
@@ -31,6 +31,8 @@ from headrace_learner.training.host import Host
 from headrace_learner.training.rounds import Rounds
 from headrace_learner.training.topic_watch import TopicWatch
 from headrace_learner.training.trainer import Trainer
+from headrace_learner.watch.health import conditions_of
+from headrace_learner.watch.watch import Watch
 from headrace_schemas.records import JournalBranch, Manifest, PartitionOffset, Status, now_micros
 
 logger = logging.getLogger(__name__)
@@ -61,14 +63,17 @@ class Learner:
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days, joining)
         host.tenure.check()
         names = [topics.transitions, topics.rejected, topics.journal, topics.policies, topics.rollout, topics.status]
-        names += [topics.control, topics.guard, topics.history]
+        names += [topics.control, topics.guard, topics.history, topics.returns, topics.agents]
         # Ingest sees a new transitions topic for itself, and lets the learner checkpoint first.
         self._topic_watch = TopicWatch(cluster, names, topics.transitions)
         self._joins = stack.enter_context(closing(JoinWatch(cluster, topics, self._alerts))) if joining else None
         latest = read_published(cluster, settings, spaces).latest
-        self.store, resumed, snapshot, past_branch, unreachable = recover(settings, spaces, self._alerts)
+        exclusions = policies.orders(cluster, topics).exclusions
+        self.store, resumed, snapshot, past_branch, unreachable, repaired = recover(
+            settings, spaces, self._alerts, exclusions
+        )
         stack.enter_context(self.store)
-        if not resumed and latest and latest.updates:
+        if not resumed and latest and latest.updates and (unreachable or not repaired):
             self._start_afresh(latest, unreachable)
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
         if snapshot:
@@ -78,8 +83,9 @@ class Learner:
         self._shaping_failures = 0
         self._alerts.forget("shaping")
         exporter = OnnxExporter(self.trainer.assembly, settings.name)
-        self._ingest = Ingest(cluster, topics, facts, self.store, self._alerts)
+        self._ingest = Ingest(cluster, topics, facts, self.store, self._alerts, self.trainer.phases)
         stack.callback(self._ingest.close)
+        self._watch = stack.enter_context(closing(Watch(settings, host, self.store, self._ingest, self.trainer)))
 
         # All that can refuse these settings is done, so it is time to fence any other learner.
         self._publisher = Publisher(cluster, topics, self._alerts, host.tenure, past_branch)
@@ -98,6 +104,7 @@ class Learner:
                 headrace_version=version("headrace"),
                 created_at=now_micros(),
                 reward_function=self.trainer.progress.reward_function,
+                exclusions=exclusions,
             )
         )
         cursor = resumed.cursor if resumed else Cursor()
@@ -106,7 +113,16 @@ class Learner:
         published, past_version = read_published(cluster, settings, spaces), resumed.version if resumed else 0
         self._steering = self._open_steering(stack, cluster)
         self._releases = Releases(
-            settings, host, self.trainer, exporter, self._publisher, self._steering, published, past_version
+            settings,
+            host,
+            self.trainer,
+            exporter,
+            self._publisher,
+            self._steering,
+            published,
+            past_version,
+            exclusions,
+            self._caught_up,
         )
         self._keeper = Keeper(settings, self.store, self._alerts, resumed)
         stack.callback(self._keeper.close)
@@ -121,8 +137,14 @@ class Learner:
         guard, doubt = None, self._joins.doubt if self._joins else lambda: None
         self._alerts.forget("guard ")
         if self._settings.rollout.strategy == "guarded":
-            guard = stack.enter_context(closing(Guard(self._settings, self.store, self._ingest, self._alerts, doubt)))
-        return stack.enter_context(closing(Steering(cluster, self._settings, guard)))
+            guard = Guard(self._settings, self.store, self._watch.returns, self._alerts, doubt)
+            stack.callback(guard.close)
+        return stack.enter_context(closing(Steering(cluster, self._settings, guard, self.store.totals.exclusions)))
+
+    def _caught_up(self) -> bool:
+        """As nearly as a learner whose agents never pause can be."""
+        behind = self.rounds.owed > _LEAD_ROUNDS * self._settings.training.round_updates
+        return not behind and (self.rounds.caught_up or self.trainer.updates > 0) and self._ingest.near_the_end()
 
     def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
@@ -149,29 +171,35 @@ class Learner:
         """Ingest a while, then run at most one round. With `hurry`, short rounds are not put off."""
         self._publisher.check()
         self._topic_watch.check()
-        rounds, before = self.rounds, self.store.totals
+        rounds, before, phases = self.rounds, self.store.totals, self.trainer.phases
         if ingest:
             deadline = time.monotonic() + _INGEST_SECONDS
             wait_seconds = 0.0 if rounds.due(hurry) else _IDLE_SECONDS
-            while self._ingest.step(wait_seconds) and time.monotonic() < deadline:
-                wait_seconds = _FETCH_SECONDS
+            with phases("ingest"):
+                while self._ingest.step(wait_seconds) and time.monotonic() < deadline:
+                    wait_seconds = _FETCH_SECONDS
         due = rounds.due(hurry)
-        if due or self.store.totals is not before or self._heartbeat.due:
-            self._heartbeat.send(self.status())
+        with phases("watch"):
+            self._look()
+            if due or self.store.totals is not before or self._heartbeat.due:
+                self._heartbeat.send(self.status())
         if due:
             rounds.run(self._ingest.spans)
             self._ingest.spans.clear()
             self._releases.link = rounds.span
             self._report_shaping()
-        self._releases.step(rounds.position, self.store.totals)
+        with phases("release"):
+            self._releases.step(rounds.position, self.store.totals)
         if self._keeper.due(self.trainer.episodes) and rounds.position.round > self._saved_round:
-            self.checkpoint()
+            with phases("checkpoint"):
+                self.checkpoint()
+
+    def _look(self, now: bool = False) -> None:
+        self._watch.look(rollout.number if (rollout := self._publisher.rollout) else 0, now)
 
     def _report_shaping(self) -> None:
         if not (shaper := self.trainer.shaper):
             return
-        for term, mean in shaper.means.items():
-            telemetry.gauge("headrace.reward.term").set(mean, {"headrace.loop": self._settings.name, "term": term})
         # Reported as the count doubles, so that a steady trickle does not flood the log.
         if shaper.failures > 2 * self._shaping_failures:
             self._shaping_failures = shaper.failures
@@ -218,11 +246,12 @@ class Learner:
         elif self.rounds.position.round > self._saved_round:
             self.checkpoint()
         self._keeper.finish(2 * TIMEOUT_SECONDS if safe else 0)
+        self._look(now=True)
         self._heartbeat.send(self.status(last=True))
 
     def status(self, last: bool = False) -> Status:
         totals, trainer, rollout = self.store.totals, self.trainer, self._publisher.rollout
-        stored, returns = totals.head.steps, trainer.working_set.links.recent_returns
+        stored, returns = totals.head.steps, trainer.working_set.links.recent_returns or self._watch.returns.recent
         wanted = trainer.steps_for(_LEAD_ROUNDS * self._settings.training.round_updates)
         training, reason = self._activity()
         self._heartbeat.measure()
@@ -258,12 +287,22 @@ class Learner:
             cpu_percent=self._heartbeat.cpu_percent,
             gpu_bytes=devices.gpu_bytes(trainer.device),
             created_at=now_micros(),
+            conditions=conditions_of(self._alerts),
+            excluded=totals.excluded,
+            q_values=self._watch.q_values,
+            phases=dict(trainer.phases.seconds),
+            agents=self._watch.agents,
+            data_at=self._watch.data_at,
+            live_since=rollout.live_since if rollout else None,
+            latest_at=self._releases.latest.created_at if self._releases.latest else None,
         )
 
     def _activity(self) -> tuple[bool, str]:
         stored, settings = self.store.totals.head.steps, self._settings.training
         behind = max(self._releases.behind, self.trainer.pretraining)
         held = f"; no version is published for {behind} more updates" if behind else ""
+        if self._releases.repairing:
+            held = "; a repair is under way, and its weights are published once they have caught up"
         if not settings.replay_ratio:
             return False, "storing only, since training.replay_ratio is 0"
         if stored < settings.min_steps:

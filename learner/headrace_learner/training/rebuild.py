@@ -1,81 +1,53 @@
-"""Rebuilds the weights at any place in the journal, from the seed and the transitions topic."""
+"""Rebuilds a version's weights from the nearest earlier checkpoint, the transitions topic and the journal."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import numpy as np
 from confluent_kafka import Message
 
 from headrace_infra.kafka import Cluster
-from headrace_infra.provision import describe_topic
-from headrace_infra.reading import OffsetGoneError, PartitionReader, decode_or_skip, offset_of
+from headrace_infra.provision import describe_topic, partition_bounds
+from headrace_infra.reading import OffsetGoneError, PartitionReader, offset_of
 from headrace_learner import plugins
+from headrace_learner.checkpoints import contents
+from headrace_learner.replay.blocks import Cursor
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
 from headrace_learner.replay.store import ReplayStore
 from headrace_learner.settings import Recipe, Settings
 from headrace_learner.training import devices
+from headrace_learner.training.lineage import Lineage
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import JournalBranch, JournalRound, OffsetRange, Position
-from headrace_schemas.topics import Topics
+from headrace_schemas.records import JournalRound, OffsetRange
 
 _BATCH_MESSAGES = 64
 _MARKERS = 100
 
 
-class Stretch(NamedTuple):
-    branch: JournalBranch
-    rounds: list[JournalRound]
-
-
-def lineage(cluster: Cluster, topics: Topics, position: Position) -> list[Stretch]:
-    """The branches that lead to `position`, oldest first, each cut where the next one left it."""
-    branches: dict[int, JournalBranch] = {}
-    rounds: dict[int, dict[int, JournalRound]] = defaultdict(dict)
-    kinds: tuple[type[JournalBranch | JournalRound], ...] = JournalBranch, JournalRound
-    with PartitionReader(cluster, topics.journal) as reader:
-        for message in reader.read():
-            entry = decode_or_skip(message, *kinds)
-            if isinstance(entry, JournalBranch):
-                branches[entry.branch] = entry
-            elif entry:
-                rounds[entry.branch][entry.round] = entry
-    stretches: list[Stretch] = []
-    place: Position | None = position
-    while place:
-        try:
-            branch = branches.pop(place.branch)
-            stretches.append(Stretch(branch, [rounds[place.branch][n + 1] for n in range(place.round)]))
-        except KeyError:
-            raise HeadraceError(f"{topics.journal} no longer holds all that leads to {place}") from None
-        place = branch.parent
-    return stretches[::-1]
-
-
-def rebuild(cluster: Cluster, settings: Settings, folder: Path, position: Position, scratch: Path) -> Trainer:
+def rebuild(cluster: Cluster, settings: Settings, folder: Path, line: Lineage, scratch: Path) -> Trainer:
     """Bit for bit, given the same kind of device and the same torch.
 
     `folder` holds the settings file. Steps pass through a store in `scratch`.
     """
-    topics = settings.topics
-    stretches = lineage(cluster, topics, position)
-    topic_id = describe_topic(cluster.admin(), topics.transitions).id
-    if any(branch.topic_id != topic_id for branch, _ in stretches):
-        raise HeadraceError(f"{topics.transitions} was deleted after steps that lead to {position} were read")
+    topic = settings.topics.transitions
+    _require_steps(cluster, topic, line)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(dir=scratch)))
-        store = stack.enter_context(ReplayStore(scratch / "store", stretches[0].branch.spaces))
-        source = _Source(cluster, topics.transitions, store, stack)
-        trainer = None
-        for branch, rounds in stretches:
+        store = stack.enter_context(ReplayStore(scratch / "store", line.stretches[0].branch.spaces))
+        source, snapshot, trainer = _Source(cluster, topic, store, stack), None, None
+        if line.start:
+            location, checkpoint = line.start
+            marks, summary = contents.read_marks(location, checkpoint), checkpoint.summary
+            store.fill(contents.read_blocks(location, checkpoint), marks, summary.totals)
+            snapshot, source.cursor = contents.read_snapshot(location, checkpoint), summary.cursor
+        for branch, rounds in line.stretches:
             # Each branch starts as a resume does: from a snapshot, with its own settings.
-            snapshot, recipe = trainer and trainer.snapshot(), Recipe.model_validate_json(branch.settings)
+            snapshot, recipe = trainer.snapshot() if trainer else snapshot, Recipe.model_validate_json(branch.settings)
             plugins.require_trusted(recipe.plugins, settings.plugins, folder)
             device = devices.choose_device(recipe.training.model_copy(update={"device": branch.device.split()[0]}))
             trainer = Trainer(branch.spaces, recipe, device, store.rows, rounds[0].kernel if rounds else None)
@@ -86,27 +58,49 @@ def rebuild(cluster: Cluster, settings: Settings, folder: Path, position: Positi
                 )
             if snapshot:
                 trainer.restore(snapshot)
+            source.intake = Intake(branch.spaces, branch.exclusions)
             for entry in rounds:
                 _replay(entry, trainer, source)
     assert trainer is not None
     return trainer
 
 
+def _require_steps(cluster: Cluster, topic: str, line: Lineage) -> None:
+    """Says what retention has removed before any time is spent."""
+    held = {entry.partition: entry.offset for entry in line.start[1].summary.totals.offsets} if line.start else {}
+    topic_id, bounds = describe_topic(cluster.admin(), topic).id, partition_bounds(cluster, topic)
+    since = f"checkpoint {line.start[1].summary.id}, the nearest" if line.start else "the seed, as no checkpoint is"
+    for branch, rounds in line.stretches:
+        for span in (span for entry in rounds for span in entry.admitted if span.end > held.get(span.partition, 0)):
+            if branch.topic_id != topic_id:
+                raise HeadraceError(f"{topic} was deleted after steps were read that are needed from {since} before")
+            if (start := max(span.start, held.get(span.partition, 0))) < (low := bounds[span.partition][0]):
+                raise HeadraceError(
+                    f"retention has removed offsets {start} to {low - 1} of {topic}[{span.partition}], which are "
+                    f"needed from {since} before"
+                )
+
+
 class _Source:
-    """Ingests the journal's offset ranges again, exactly as the learner did."""
+    """Gives the journal's offset ranges as the learner stored them: from the checkpoint, and then from the topic."""
 
     def __init__(self, cluster: Cluster, topic: str, store: ReplayStore, stack: ExitStack) -> None:
         self._cluster, self._topic, self.store, self._stack = cluster, topic, store, stack
-        self._intake = Intake(store.spaces)
+        self.intake, self.cursor = Intake(store.spaces), Cursor()
         self._readers: dict[int, PartitionReader] = {}
         self._streams: dict[int, tuple[int, Iterator[Message]]] = {}
 
     def rows(self, span: OffsetRange) -> Iterator[bytes]:
-        messages = self._messages(span)
+        while span.start < span.end and self.cursor != self.store.totals.head:
+            [block] = self.store.blocks_after(self.cursor, 1)
+            self.cursor, span = block.end, OffsetRange(span.partition, block.source.end, span.end)
+            yield bytes(block.rows)
+        messages = self._messages(span) if span.start < span.end else iter(())
         while batch := list(islice(messages, _BATCH_MESSAGES)):
             seen = Seen(self.store.mark)
-            entry, _ = self._intake.sort(span.partition, batch, seen)
+            entry, _ = self.intake.sort(span.partition, batch, seen)
             self.store.append([entry], seen.marks())
+            self.cursor = self.store.totals.head
             yield entry.rows
 
     def _messages(self, span: OffsetRange) -> Iterator[Message]:

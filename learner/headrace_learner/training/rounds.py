@@ -58,10 +58,12 @@ class Rounds:
         position = Position(self.position.branch, self.position.round + 1)
         attributes = {"headrace.branch": position.branch, "headrace.round": position.round}
         with telemetry.span("round", attributes, links) as span:
-            admitted = self._admit()
+            with trainer.phases("admit"):
+                admitted = self._admit()
             updates = min(trainer.owed(trainer.steps), trainer.recipe.training.round_updates)
             if updates:
-                self.loss, self._trained_at = trainer.train(updates), time.monotonic()
+                with trainer.phases("sample"):
+                    self.loss, self._trained_at = trainer.train(updates), time.monotonic()
             span.set_attribute("headrace.updates", updates)
         self._journal(JournalRound(position.branch, position.round, admitted, trainer.steps, updates, trainer.kernel))
         self.position, self.span, self._ran_at = position, span.get_span_context(), time.monotonic()

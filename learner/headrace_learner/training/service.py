@@ -15,6 +15,7 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.checkpoints.recovery import set_aside, store_path
 from headrace_learner.join.oversight import OwnJoiner
+from headrace_learner.release.steering import RepairError
 from headrace_learner.release.tenure import FencedError
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
@@ -24,6 +25,7 @@ from headrace_learner.training.host import Host
 from headrace_learner.training.learner import Learner
 from headrace_learner.training.settings_watch import SettingsWatch
 from headrace_learner.training.trainer import DivergedError
+from headrace_learner.watch.metrics import export_metrics
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import Status
 
@@ -54,6 +56,7 @@ class Service:
         """Until `stop` is set or the work is done. What fails at the first start is raised, not retried."""
         lock = lock_loop(self._settings)
         try:
+            export_metrics(self._settings, lambda: self._host.heartbeat.last)
             while not (stop.is_set() or self._attempt(stop)):
                 gc.collect()  # The last learner's tensors must go before the next one's are made.
         finally:
@@ -69,6 +72,8 @@ class Service:
                 self._started = True
                 self._alerts.clear("restart")
                 return self._drive(learner, stop)
+        except RepairError:
+            logger.warning("what is forgotten has changed, so training goes back to a checkpoint that agrees")
         except DivergedError as error:
             self._diverged(error)
         except DamagedStoreError as error:

@@ -9,7 +9,7 @@ from headrace_learner.settings_file import SettingsError, differences, load_sett
 from headrace_schemas.errors import HeadraceError
 
 _LOOK_SECONDS = 0.5
-_FIXED_KEYS = ("name", "data_dir", "spaces", "kafka", *SHAPE_KEYS)
+_FIXED_KEYS = ("name", "data_dir", "spaces", "kafka", "metrics", *SHAPE_KEYS)
 
 
 class SettingsWatch:

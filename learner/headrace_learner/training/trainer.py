@@ -12,10 +12,11 @@ from headrace_learner.replay.rotation import RowSource
 from headrace_learner.replay.working_set import WorkingSet
 from headrace_learner.settings import Recipe
 from headrace_learner.shaping import Shaper
+from headrace_learner.training.phases import Phases
 from headrace_learner.training.snapshot import Progress, Snapshot
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import Steps, ends_episode
+from headrace_schemas.steps import Steps, ends_episode, observations
 
 _REFIT_UPDATES, _PROBE_STEPS = 256, 64
 # A fit sees up to this many steps, and fewer if they are wide.
@@ -49,6 +50,7 @@ class Trainer:
         self._step_values = sum(space.size for space in spaces.observation) + spaces.action.n
         self.episodes = self.updates = self._pretrain_from = 0
         self._credit, self._masked = 0.0, False
+        self.phases = Phases()
         self.probe: Steps | None = None
         """A few of the last steps admitted, to try each version on."""
 
@@ -117,7 +119,7 @@ class Trainer:
         slots, weights = self.working_set.draw(generator.random((updates, settings.batch_size)))
         each = max(1, _SLICE_VALUES // (self._step_values * settings.batch_size))
         slices = [slice(start, start + each) for start in range(0, updates, each)]
-        errors = torch.cat([self.assembly.learn(self._gather(slots[part], weights[part])) for part in slices])
+        errors = torch.cat([self._learn(self._gather(slots[part], weights[part])) for part in slices])
         self.working_set.prioritize(slots, errors)
         self.updates += updates
         self._credit = max(0.0, self._credit - updates)
@@ -126,6 +128,16 @@ class Trainer:
         if not all(map(math.isfinite, sums)):
             raise DivergedError(f"the loss or the weights stopped being finite by update {self.updates}")
         return float(sums[0])
+
+    def q_values(self) -> dict[str, float]:
+        if self.probe is None:
+            return {}
+        parts = observations(self.probe, "observation")
+        return self.assembly.q_values([torch.from_numpy(part).to(self.device) for part in parts])
+
+    def _learn(self, batches: RawBatches) -> torch.Tensor:
+        with self.phases("update"):
+            return self.assembly.learn(batches)
 
     def _gather(self, slots: torch.Tensor, weights: torch.Tensor) -> RawBatches:
         return self.working_set.table.gather(slots, weights, self.recipe.algorithm.n_step, self.recipe.algorithm.gamma)

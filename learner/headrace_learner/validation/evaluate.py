@@ -26,7 +26,8 @@ def evaluate(settings: Settings, ref: VersionRef, live_ref: VersionRef) -> Repor
     with PartitionReader(cluster, settings.topics.policies) as reader:
         policy = Policy(policies.fetch(reader, ref))
         live = Policy(policies.fetch(reader, live_ref)) if live_ref.version not in (0, ref.version) else None
-    steps = unseen_steps(cluster, settings.topics.transitions, policy.model.manifest)
+    exclusions = policies.orders(cluster, settings.topics).exclusions
+    steps = unseen_steps(cluster, settings.topics.transitions, policy.model.manifest, exclusions)
     findings = [_outputs(policy, steps)]
     if findings[0].result != "failed":
         if env := settings.rollout.validation_env or settings.spaces.env:

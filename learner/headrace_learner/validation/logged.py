@@ -7,15 +7,15 @@ from headrace_infra.provision import partition_bounds
 from headrace_infra.reading import PartitionReader
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
-from headrace_schemas.records import Manifest
+from headrace_schemas.records import Exclusion, Manifest
 from headrace_schemas.steps import Steps, step_dtype
 
 MAX_STEPS, _MAX_BYTES = 50_000, 64 * 2**20
 _MOST_MESSAGES = 256
 
 
-def unseen_steps(cluster: Cluster, topic: str, manifest: Manifest) -> Steps:
-    dtype, intake, seen = step_dtype(manifest.spaces), Intake(manifest.spaces), Seen(lambda _: None)
+def unseen_steps(cluster: Cluster, topic: str, manifest: Manifest, exclusions: tuple[Exclusion, ...]) -> Steps:
+    dtype, intake, seen = step_dtype(manifest.spaces), Intake(manifest.spaces, exclusions), Seen(lambda _: None)
     starts = {entry.partition: entry.offset for entry in manifest.offsets}
     spans = {
         partition: (start, high)

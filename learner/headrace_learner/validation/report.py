@@ -38,6 +38,12 @@ class Report(Struct, frozen=True):
         return all(finding.result != "failed" for finding in self.findings)
 
     @property
+    def surely_better(self) -> bool:
+        """In the environment, than what it was compared with."""
+        lows = [finding.low or 0 for finding in self.findings if finding.check == "episodes difference"]
+        return self.passed and max(lows, default=0) > 0
+
+    @property
     def summary(self) -> str:
         failed = [f"{finding.check}: {finding.detail}" for finding in self.findings if finding.result == "failed"]
         return "; ".join(failed) or "it passed validation"

@@ -1,6 +1,7 @@
 """A real learner under `guarded`, on a real broker."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -132,6 +133,8 @@ def test_a_shift_in_reward_holds_promotion_across_a_restart_until_an_operator_re
     status = doors.until(lambda status: status.stored > stored + 2000, "more steps")
     assert (alert in status.alerts, status.rollout) == (True, "promotion is held, since the reward has shifted")
     assert [change.kind for change in history(loop)] == ["started", "canary", "held", "cancelled"]
+    loop.here("policies promote", 1)
+    assert alert in doors.until(lambda later: later.stored > status.stored + 2000, "more steps").alerts
     loop.here("policies resume")
     assert alert not in doors.until(lambda status: status.live_version > 1, "a promotion").alerts
 
@@ -172,14 +175,33 @@ def test_twenty_unlike_plants_that_never_stop_get_canaries_updates_and_rollbacks
     assert {versions[-1] for versions in served} == {1}
 
 
+def test_where_only_some_agents_have_the_rule_it_is_the_rule_that_must_be_beaten(guarded):
+    """The rule is perfect, and the others act on an untrained version."""
+    guarded.configure(rollout={"canary_episodes": 300})
+    guarded.start()
+    ruled, plain = Doors(guarded, baseline=lambda seen: int(seen[0] > 0)), Doors(guarded)
+
+    def play():
+        return ruled.play(5), plain.play(25)
+
+    ruled.until(
+        lambda _: re.search("rolled back|inconclusive|promoted", guarded.learner.log.read_text()), "a verdict", play
+    )
+    verdict = wait_until(lambda: history(guarded, "rolled_back", "inconclusive", "promoted"), "its record")[0]
+    assert json.loads(verdict.evidence)["live_return"] > 1.8
+    assert verdict.kind != "promoted"
+
+
 def test_a_version_learned_from_logs_goes_live_once_validated_but_must_still_beat_a_baseline(guarded):
     loop = guarded
     loop.configure(training={"pretrain_updates": 100})
     assert loop.learn()["latest_version"] == 0
+    for order in ("pause", "resume"):
+        loop.here(f"policies {order}")
     loop.send(300)
     assert loop.learn()["live_version"] == loop.agent().version == 1
     assert loop.agent(baseline=rule).version == 0
-    assert [(change.kind, change.proven) for change in history(loop)] == [("started", False)]
+    assert [(change.kind, change.proven) for change in history(loop)][2:] == [("started", False)]
 
 
 def test_a_candidate_that_is_worse_in_the_held_out_environment_never_reaches_an_agent(guarded):

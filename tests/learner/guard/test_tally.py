@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from headrace_learner.guard.tally import RETURN, Tally
 from headrace_learner.guard.usual import UsualReturns
 from headrace_schemas.control import Usual
-from headrace_schemas.steps import CANDIDATE, COMPARED
+from headrace_schemas.steps import BASELINE, CANDIDATE, COMPARED
 from tests.support.made_steps import make_steps
 
 
@@ -51,6 +51,28 @@ def test_recorded_steps_and_segments_that_began_unseen_are_left_out():
     tally = Tally(10, 100, 0)
     tally.take(np.concatenate([steps_of(1, range(3), ends=True, rollout=0), steps_of(2, range(5, 20))]), 10)
     assert tally.ripe(1000)[["episode", "index", "return"]].tolist() == [(2, 10, 10)]
+
+
+def test_a_recorded_step_earns_for_the_arm_that_served_the_rest_of_its_episode():
+    tally, recorded = Tally(1000, 100, 0), {"rollout": 0, "version": 0, "arm": BASELINE}
+    parts = [steps_of(1, [0], **recorded), steps_of(1, [1], arm=CANDIDATE), steps_of(1, [2], -100, True, **recorded)]
+    tally.take(np.concatenate(parts), 10)
+    for part in parts:
+        part["episode"] = 2
+        tally.take(part, 11)
+    assert tally.ripe(11)[["arm", "version", "return"]].tolist() == [(CANDIDATE, 1, -98)] * 2
+
+
+def test_one_slow_episode_holds_up_only_a_hundred_others_and_still_counts():
+    tally = Tally(1000, 10**6, 0)
+    tally.take(steps_of(-1, [0]), 0)
+    counts = []
+    for episode in range(102):
+        tally.take(steps_of(episode, [0], ends=True), episode + 1)
+        counts.append(len(tally.ripe(episode + 1)))
+    assert counts == [0] * 99 + [100, 1, 1]
+    tally.take(steps_of(-1, [1], ends=True), 200)
+    assert listed(tally.ripe(200)) == [(-1, 2)]
 
 
 def test_what_unlike_plants_usually_earn_is_taken_out_and_a_candidates_gain_is_not():

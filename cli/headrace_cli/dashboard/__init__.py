@@ -1,0 +1,1 @@
+"""`headrace dashboard`: one read-only page."""

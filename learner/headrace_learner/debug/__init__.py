@@ -1,0 +1,1 @@
+"""Looking into the log, and repairing it, from any machine. Needs no torch."""

@@ -1,0 +1,73 @@
+"""Plans and orders a repair: steps are excluded, and the fleet goes back to a version that never saw them."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from headrace_infra import policies
+from headrace_infra.kafka import Cluster
+from headrace_infra.provision import describe_topic
+from headrace_infra.reading import PartitionReader, newest_record, offset_of
+from headrace_learner.debug.search import Found, Search
+from headrace_learner.debug.summary import summarise
+from headrace_schemas.control import Change
+from headrace_schemas.errors import HeadraceError
+from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Selection, Status, VersionRef
+from headrace_schemas.topics import Topics
+
+
+class Plan(NamedTuple):
+    exclusion: Exclusion
+    """It has no number yet."""
+    by_agent: list[dict[str, Any]]
+    live: VersionRef
+    proven: bool
+    retraining: str
+
+
+def plan(cluster: Cluster, topics: Topics, selection: Selection) -> Plan:
+    if selection == Selection():
+        raise HeadraceError("say what to forget, with --since, --until, --agent, --sender, --episode or --version")
+    search, arrivals = Search(cluster, topics, selection), []
+    # Where nothing is covered yet, later arrivals can be from the end on.
+    firsts = {partition: end for partition, (_, end) in search.spans.items()}
+
+    def noting() -> Iterator[Found]:
+        for found in search:
+            if offset_of(found.message) < firsts[partition := found.message.partition() or 0]:
+                firsts[partition] = offset_of(found.message)
+                arrivals.append(1000 * found.message.timestamp()[1])
+            yield found
+
+    by_agent = summarise(noting(), "agent")
+    offsets = tuple(PartitionOffset(*pair) for pair in sorted(firsts.items()))
+    exclusion = Exclusion(0, selection, describe_topic(cluster.admin(), topics.transitions).id, offsets)
+    status = newest_record(cluster, topics.status, Status)
+    if status and status.repair_from and status.repair_from < min(arrivals, default=2**62):
+        retraining = "from the last checkpoint before those steps"
+    else:
+        retraining = "afresh, on what the topic still holds, since no checkpoint is known from before those steps"
+    return Plan(exclusion, by_agent, *_last_clean(cluster, topics, exclusion), retraining)
+
+
+def _last_clean(cluster: Cluster, topics: Topics, exclusion: Exclusion) -> tuple[VersionRef, bool]:
+    """The newest version to have been live that has trained on nothing forgotten; or else the baseline."""
+    kept, control, tried = policies.keeping(cluster, topics), policies.orders(cluster, topics), set()
+    with (
+        PartitionReader(cluster, topics.policies) as versions,
+        PartitionReader(cluster, topics.history) as history,
+        closing(history.backwards(Change)) as changes,
+    ):
+        undone = False
+        for change, _ in changes:
+            # What an operator rolled back from does not come back by this way.
+            if change.live not in tried and not undone and (not change.live or kept.holds(change.live)):
+                if not change.live:
+                    return NO_VERSION, True
+                manifest = policies.manifest_at(versions, ref := policies.locate(versions, change.live))
+                others = [one for one in control.exclusions if one.number not in manifest.exclusions]
+                if not manifest.steps or all(one.lies_after(manifest.offsets) for one in [exclusion, *others]):
+                    return ref, change.proven
+            tried.add(change.live)
+            undone = change.is_rollback
+    return NO_VERSION, True

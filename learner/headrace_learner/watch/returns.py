@@ -1,0 +1,68 @@
+"""Turns stored steps into returns: for the guard, for the dashboard, and to see them fall."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from headrace_learner.guard.tally import RETURN, Returns, Tally
+from headrace_learner.guard.usual import UsualReturns
+from headrace_learner.join.timing import longest_wait
+from headrace_learner.settings import Settings
+from headrace_schemas.control import Shift, Usual
+from headrace_schemas.records import ReturnSummary, VersionReturns
+from headrace_schemas.steps import CANDIDATE
+
+_LOOK_SECONDS = 0.05
+# Looking takes no more than this share of the learner's time, however many episodes are open.
+_MOST_TIME = 0.01
+# A summary goes out each second if it has enough episodes to mean something, and otherwise after a while.
+_SUMMARY_SECONDS, _SUMMARY_EPISODES, _SLOW_SUMMARY_SECONDS = 1.0, 10, 30.0
+# A lower return that lasts this long is the new normal.
+_FALL_SECONDS = 24 * 3600
+
+
+class ReturnWatch:
+    def __init__(self, settings: Settings, publish: Callable[[ReturnSummary], None]) -> None:
+        rollout, wait = settings.rollout, settings.rewards.window_seconds and longest_wait(settings.rewards.rules())
+        self.tally = Tally(rollout.segment_steps, round(1000 * rollout.quiet_seconds), int(wait or 0))
+        self._publish, self._fleet = publish, UsualReturns(Usual())
+        self._unsent: Returns = np.empty(0, RETURN)
+        self._look_at, self._sent_at, self._fell_at = 0.0, time.monotonic(), 0.0
+        self.fall: Shift | None = None
+        self.listener: Callable[[Returns], None] = lambda _: None
+
+    @property
+    def recent(self) -> list[float]:
+        return list(self._fleet.recent[-20:].tolist())
+
+    def look(self, clock: Callable[[], int], now: bool = False) -> None:
+        if (started := time.monotonic()) < self._look_at and not now:
+            return
+        if len(returns := self.tally.ripe(clock())):
+            self.listener(returns)
+            self._watch(returns[returns["arm"] != CANDIDATE])
+            self._unsent = np.append(self._unsent, returns)
+        seconds = _SUMMARY_SECONDS if len(self._unsent) >= _SUMMARY_EPISODES else _SLOW_SUMMARY_SECONDS
+        if len(self._unsent) and (now or started - self._sent_at >= seconds):
+            self._publish(_summary(self._unsent))
+            self._unsent, self._sent_at = self._unsent[:0], started
+        self._look_at = started + max(_LOOK_SECONDS, (time.monotonic() - started) / _MOST_TIME)
+
+    def _watch(self, returns: Returns) -> None:
+        """Whatever the versions: the fleet earns less than it did."""
+        shift, now = self._fleet.add(returns), time.monotonic()
+        if fall := self.fall:
+            back = self._fleet.mean_of_last(fall.episodes) > fall.before - (fall.before - fall.after) / 3
+            if back or now - self._fell_at > _FALL_SECONDS:
+                self.fall, self._fleet = None, UsualReturns(Usual())
+        elif shift and shift.after < shift.before:
+            self.fall, self._fell_at = shift, now
+
+
+def _summary(returns: Returns) -> ReturnSummary:
+    keys, places = np.unique(2 * returns["version"] + (returns["arm"] == CANDIDATE), return_inverse=True)
+    counts = np.bincount(places)
+    rows = zip(keys.tolist(), counts.tolist(), (np.bincount(places, returns["return"]) / counts).tolist(), strict=True)
+    by_version = [VersionReturns(key // 2, bool(key % 2), count, mean) for key, count, mean in rows]
+    return ReturnSummary(1000 * int(returns["start"].max()), by_version)
