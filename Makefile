@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint chaos joiners soak bench bench-learning bench-rollouts bench-services bench-scale lock
+.PHONY: demo test lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale lock
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
@@ -26,7 +26,7 @@ bench: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-learning bench-rollouts bench-services: .venv/installed
+bench-learning bench-operations bench-rollouts bench-services: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 

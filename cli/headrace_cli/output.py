@@ -62,6 +62,8 @@ def _text(value: object) -> str:
         return "\n".join(f"{_text(key)}: {_text(item)}" for key, item in value.items()) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return f"{value:,.0f}"
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, int):

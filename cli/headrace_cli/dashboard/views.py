@@ -120,9 +120,9 @@ class Views:
 
 def _narrowed(row: dict[str, Any]) -> dict[str, Any]:
     seen = row["observation"]
-    parts = seen if isinstance(seen, dict) else {"": seen}
+    parts = seen if isinstance(seen, dict) else {"observation": seen}
     values = [
-        (f"{key}[{place}]" if isinstance(part, list) else key or "observation", value)
+        (f"{key}[{place}]" if isinstance(part, list) else key, value)
         for key, part in parts.items()
         for place, value in enumerate(np.ravel(part)[:_MOST_VALUES].tolist())
     ]

@@ -45,5 +45,9 @@ class Report(Struct, frozen=True):
 
     @property
     def summary(self) -> str:
-        failed = [f"{finding.check}: {finding.detail}" for finding in self.findings if finding.result == "failed"]
+        failed = [
+            f"{one.check}: {'' if one.estimate is None else f'{one.estimate:.4g}, '}{one.detail}"
+            for one in self.findings
+            if one.result == "failed"
+        ]
         return "; ".join(failed) or "it passed validation"

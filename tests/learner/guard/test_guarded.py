@@ -219,7 +219,7 @@ def test_a_candidate_that_is_worse_in_the_held_out_environment_never_reaches_an_
     loop.configure(rollout={"strategy": "guarded"})
     rejected = doors.until_change("rejected")
 
-    assert rejected.reason.startswith("episodes difference: against the ")
+    assert rejected.reason.startswith("episodes difference: -")
     assert not history(loop, "canary")
     assert loop.run("evaluate", "--version", rejected.version, check=False)["passed"] is False
     loop.configure(rollout={"validation_env": "Acrobot-v1"})

@@ -71,7 +71,7 @@ export function returnsChart(width, points, changes, now) {
     const room = (firsts[place + 1] ? x(firsts[place + 1].time) : right) - left;
     if (room < 44) return;
     if (place % 2) svg.append(shape("rect", { class: "band", x: left, y: MARGIN.top, width: room, height: bottom - MARGIN.top }));
-    svg.append(shape("text", { class: "version", x: left + 6, y: bottom - 6 }, point.version ? `v${point.version}` : "rule"));
+    svg.append(shape("text", { class: "version", x: left + 8, y: 17 }, point.version ? `v${point.version}` : "rule"));
   });
   for (const change of changes) {
     const good = change.kind === "promoted";
