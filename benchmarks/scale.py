@@ -41,8 +41,8 @@ def resume(config):
             started = time.perf_counter()
             learner.checkpoint()
             pauses.append(1000 * (time.perf_counter() - started))
-            taken_at, durations = learner.status().checkpoint_at, []
-            while learner.status().checkpoint_at == taken_at or len(durations) < 20:
+            taken_at, durations = learner.statuses.now().checkpoint_at, []
+            while learner.statuses.now().checkpoint_at == taken_at or len(durations) < 20:
                 started = time.perf_counter()
                 learner.step()
                 durations.append(1000 * (time.perf_counter() - started))

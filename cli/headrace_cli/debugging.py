@@ -79,11 +79,8 @@ def replay(
 
         if by or form or output or limit:
             raise HeadraceError("--copy-to takes none of --by, --format, --output and --limit")
-        if (target := load(copy_to)[0]).name == settings.name and target.kafka == settings.kafka:
-            raise HeadraceError("--copy-to: expected another loop, or these steps would count twice")
-        return report(
-            {"copied": copy_steps((one for one, _ in found), search.spaces, target), "to": target.name}, as_json
-        )
+        target = load(copy_to)[0]
+        return report({"copied": copy_steps((one for one, _ in found), search, target), "to": target.name}, as_json)
     if by:
         from headrace_learner.debug.summary import summarise
 
@@ -100,6 +97,7 @@ def forget(
     episodes: Episodes = None,
     versions: Versions = None,
     undo: Annotated[int | None, typer.Option(metavar="N", help="Take an exclusion back.")] = None,
+    lift: Annotated[int | None, typer.Option(metavar="N", help="Let later steps in, and keep the rest out.")] = None,
     listing: Annotated[bool, typer.Option("--list", help="Show the exclusions in force.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do it. Without this it is a dry run.")] = False,
     reason: Annotated[str, typer.Option(help="Recorded with the change.")] = "",
@@ -108,30 +106,37 @@ def forget(
     """Repair poisoned data: exclude steps, take the fleet back to before them, and retrain on the rest."""
     from headrace_cli.rows import with_times
     from headrace_infra import policies
-    from headrace_learner.debug.forgetting import plan
+    from headrace_learner.debug.forgetting import plan, require_undoable
     from headrace_learner.release.orders import Orders, exclusion_called
     from headrace_schemas.records import Selection
 
     settings, cluster = load(config)
     topics, selection = settings.topics, _selection(since, until, agents, senders, episodes, versions)
-    if (selection != Selection()) + (undo is not None) + listing > 1:
-        raise HeadraceError("give either what to forget, --undo or --list")
+    if (selection != Selection()) + (undo is not None) + (lift is not None) + listing > 1:
+        raise HeadraceError("give either what to forget, --undo, --lift or --list")
     orders, control = Orders(cluster, topics, reason), policies.orders(cluster, topics)
     if listing:
         return report({"exclusions": list(map(_exclusion, control.exclusions))}, as_json)
     outcome: dict[str, Any] = {"dry_run": not yes} | (
         {} if yes else {"next": "nothing has changed; run it again with --yes"}
     )
+    if lift is not None:
+        lifted = _exclusion(exclusion_called(control, lift))
+        if yes:
+            orders.lift(lift)
+        return report(outcome | lifted | {"later_arrivals": "are let in"}, as_json)
     if undo is not None:
-        undone = _exclusion(exclusion_called(control, undo))
+        require_undoable(cluster, topics, undone := exclusion_called(control, undo))
         if yes:
             orders.unforget(undo)
-        return report(outcome | undone | {"retraining": "from before those steps, this time with them"}, as_json)
+        return report(outcome | _exclusion(undone) | {"retraining": "from before those steps, with them"}, as_json)
+    if (window := settings.rewards.window_seconds) and selection.since and not (agents or versions):
+        # A step's time is its decision's, and a reward that went wrong then was for decisions of the window before.
+        selection = msgspec.structs.replace(selection, since=selection.since - round(window * 10**6))
     planned = plan(cluster, topics, selection)
-    count = sum(row["steps"] for row in planned.by_agent)
-    document = {"steps": count, "later_arrivals": "are covered too", "fleet_goes_to_version": planned.live.version}
-    if not count:
-        document["warning"] = "no step in the topic is covered so far; check the names and times"
+    document = {"steps": sum(row["steps"] for row in planned.by_agent), "since": timestamp(selection.since)}
+    document |= {"later_arrivals": "are covered too", "fleet_goes_to_version": planned.live.version}
+    document["warnings"] = planned.warnings
     if yes:
         change = orders.forget(planned.exclusion, planned.live, planned.proven)
         document["exclusion"] = msgspec.json.decode(change.evidence)["number"]
@@ -164,4 +169,10 @@ def _exclusion(exclusion: "Exclusion") -> dict[str, Any]:
     selection = exclusion.selection
     names = {"agents": selection.agents, "senders": selection.senders, "episodes": list(map(str, selection.episodes))}
     times = {"since": timestamp(selection.since), "until": timestamp(selection.until)}
-    return {"exclusion": exclusion.number, **times, **names, "versions": selection.versions}
+    return {
+        "exclusion": exclusion.number,
+        **times,
+        **names,
+        "versions": selection.versions,
+        "lifted": bool(exclusion.lifted),
+    }

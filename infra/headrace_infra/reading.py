@@ -29,6 +29,10 @@ def offset_of(message: Message) -> int:
     return offset
 
 
+def place_of(message: Message) -> tuple[int, int]:
+    return message.partition() or 0, offset_of(message)
+
+
 def decode_or_skip(message: Message, *kinds: type[RecordT]) -> RecordT | None:
     """One stray message on a topic must not stop its readers."""
     if message.value() is None:  # A tombstone.

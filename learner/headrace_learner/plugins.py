@@ -2,6 +2,7 @@
 
 import hashlib
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -25,6 +26,12 @@ class Plugin(NamedTuple):
     target: Any
     digest: str
     """Of the module's file."""
+
+
+def checked_name(name: str | None, *built_in: str) -> str | None:
+    if not (name is None or name in built_in or re.fullmatch(NAME_PATTERN, name)):
+        raise ValueError(f"expected {''.join(f'{known}, ' for known in built_in)}module:object, got {name!r}")
+    return name
 
 
 def look_in(folder: Path) -> None:

@@ -23,6 +23,7 @@ Kind: TypeAlias = Literal[
     "labelled",
     "unlabelled",
     "forgot",
+    "lifted",
     "unforgot",
 ]
 

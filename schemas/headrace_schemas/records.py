@@ -48,11 +48,19 @@ class Exclusion(Struct, frozen=True):
     selection: Selection
     topic_id: str
     offsets: tuple[PartitionOffset, ...]
+    lifted: tuple[PartitionOffset, ...] = ()
 
     def lies_after(self, offsets: tuple[PartitionOffset, ...]) -> bool:
         """Whether it covers nothing that came before `offsets`."""
-        firsts = {entry.partition: entry.offset for entry in self.offsets}
-        return all(entry.offset <= firsts.get(entry.partition, 0) for entry in offsets)
+        return reaches_no_further(offsets, self.offsets)
+
+    def holds_at(self, partition: int, offset: int) -> bool:
+        return not self.lifted or reaches_no_further((PartitionOffset(partition, offset + 1),), self.lifted)
+
+
+def reaches_no_further(offsets: tuple[PartitionOffset, ...], limits: tuple[PartitionOffset, ...]) -> bool:
+    ends = {entry.partition: entry.offset for entry in limits}
+    return all(entry.offset <= ends.get(entry.partition, 0) for entry in offsets)
 
 
 class Manifest(Struct, frozen=True):
@@ -70,6 +78,11 @@ class Manifest(Struct, frozen=True):
     git_commit: str | None = None
     offsets: tuple[PartitionOffset, ...] = ()
     exclusions: tuple[int, ...] = ()
+
+    def trained_on(self, exclusions: tuple[Exclusion, ...]) -> list[int]:
+        """The numbers of those whose steps it may have trained on."""
+        others = (one for one in exclusions if self.steps and one.number not in self.exclusions)
+        return [one.number for one in others if not one.lies_after(self.offsets)]
 
 
 class PolicyVersion(Struct, frozen=True):

@@ -47,10 +47,14 @@ def selected(selection: Selection, received: Received, steps: Steps, arrived: in
     return covered
 
 
-def excluded(exclusions: Iterable[Exclusion], received: Received, steps: Steps, arrived: int) -> NDArray[np.bool_]:
+def excluded(
+    exclusions: Iterable[Exclusion], received: Received, steps: Steps, place: tuple[int, int], arrived: int
+) -> NDArray[np.bool_]:
+    """`place` is the message's partition and offset."""
     covered = np.zeros(len(steps), bool)
     for exclusion in exclusions:
-        covered |= selected(exclusion.selection, received, steps, arrived)
+        if exclusion.holds_at(*place):
+            covered |= selected(exclusion.selection, received, steps, arrived)
     return covered
 
 

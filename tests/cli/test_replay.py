@@ -73,13 +73,18 @@ def test_a_table_json_lines_and_parquet_hold_the_same_steps(logged, tmp_path):
 
 
 def test_against_shows_where_another_version_would_have_acted_differently(logged):
-    document = logged.here("replay", "--against", 2, "--since", "1h")
+    document = logged.here("replay", "--against", 2)
     assert (document["compared"], document["differing"]) == (6, 3)
     assert {(row["agent"], row["action"], row["other_action"]) for row in document["rows"]} == {("first", 1, 2)}
 
 
 def test_a_range_is_copied_into_another_loop_once_however_often_it_is_asked(logged, loop):
     with pytest.raises(HeadraceError, match="but these steps have"):
+        logged.here("replay", "--copy-to", loop.config)
+    loop.config.write_text(
+        logged.config.read_text().replace("partitions = 2", "partitions = 3").replace("n = 2", "n = 3")
+    )
+    with pytest.raises(HeadraceError, match="expected another loop"):
         logged.here("replay", "--copy-to", loop.config)
     loop.configure(spaces=loop.values["spaces"] | {"action": {"type": "discrete", "n": 3}})
     for _ in range(2):

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace_learner.settings import ExplorationSettings, Settings
+from headrace_learner.loop_settings import ExplorationSettings
+from headrace_learner.settings import Settings
 from headrace_learner.settings_file import SettingsError, differences, load_settings, template
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Space, Spaces

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import tomli_w
+from confluent_kafka import TopicPartition
 
 from headrace_agents import Agent
 from headrace_cli.main import app
 from headrace_infra.broker.server import LocalBroker
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.processes import Child
+from headrace_infra.provision import partition_bounds
 from headrace_infra.reading import PartitionReader, Tail
 from headrace_learner.checkpoints.contents import read_state
 from headrace_learner.checkpoints.location import locations
@@ -176,6 +178,14 @@ class Loop:
             return np.concatenate([np.empty(0, store.dtype), *store.rows(span)])
 
         return beside_learner(store_path(self.settings), read)
+
+
+def expire(loop, topic):
+    """As retention would."""
+    ends = [TopicPartition(topic, number, end) for number, (_, end) in partition_bounds(loop.cluster, topic).items()]
+    admin = loop.cluster.admin()
+    for deleted in admin.delete_records(ends).values():
+        deleted.result(30)
 
 
 @contextmanager

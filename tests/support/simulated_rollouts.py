@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace_learner.guard.sequential import Trial, terms_for
-from headrace_learner.settings import RolloutSettings
+from headrace_learner.loop_settings import RolloutSettings
 from headrace_schemas.arms import MAX_SHARE
 from headrace_schemas.steps import CANDIDATE, COMPARED, LIVE
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints import contents
-from headrace_learner.checkpoints.catalog import Copy, copies
+from headrace_learner.checkpoints.catalog import Copy, copies, examine
 from headrace_learner.checkpoints.location import LocationError, locations
 from headrace_learner.checkpoints.manifest import Checkpoint, Summary
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore
@@ -46,14 +46,18 @@ def set_aside(path: Path) -> None:
         path.rename(kept)
 
 
-def recover(settings: Settings, spaces: Spaces, alerts: Alerts, exclusions: tuple[Exclusion, ...] = ()) -> Recovered:
+def recover(
+    settings: Settings, spaces: Spaces, alerts: Alerts, exclusions: tuple[Exclusion, ...] | None = None
+) -> Recovered:
+    """With no word on `exclusions`, as when Kafka has lost it, those that were last in force stay so."""
     path = store_path(settings)
     unreachable: list[LocationError] = []
     found = copies(locations(settings), unreachable.append)
     past_branch = found[0].id.branch if found else 0
     store = _open(path, spaces, alerts)
-    repaired = not store.totals.agrees_with(exclusions)
     try:
+        exclusions = _last_in_force(store, found) if exclusions is None else exclusions
+        repaired = not store.totals.agrees_with(exclusions)
         for copy in found:
             try:
                 checkpoint = copy.location.read(copy.id)
@@ -90,6 +94,12 @@ def recover(settings: Settings, spaces: Spaces, alerts: Alerts, exclusions: tupl
     except BaseException:
         store.close()
         raise
+
+
+def _last_in_force(store: ReplayStore, found: list[Copy]) -> tuple[Exclusion, ...]:
+    if store.totals.topic_id:
+        return store.totals.exclusions
+    return next((held.summary.totals.exclusions for _, held, _ in examine(found, deep=False) if held), ())
 
 
 def _under(store: ReplayStore, exclusions: tuple[Exclusion, ...]) -> ReplayStore:

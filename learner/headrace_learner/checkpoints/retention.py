@@ -1,7 +1,7 @@
 """Which checkpoints to keep as they age."""
 
 from headrace_learner.checkpoints.manifest import CheckpointId
-from headrace_learner.settings import CheckpointSettings
+from headrace_learner.loop_settings import CheckpointSettings
 
 _HOUR = 3_600_000_000
 

@@ -10,9 +10,9 @@ from headrace_learner.checkpoints.contents import Priorities
 from headrace_learner.checkpoints.location import Location, Stamp
 from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref, Segment, Summary
 from headrace_learner.checkpoints.retention import to_keep
+from headrace_learner.loop_settings import CheckpointSettings
 from headrace_learner.replay.blocks import pack
 from headrace_learner.replay.store import ReplayStore, StoreError
-from headrace_learner.settings import CheckpointSettings
 from headrace_learner.training.snapshot import Snapshot
 from headrace_schemas.errors import MalformedError
 

@@ -7,22 +7,23 @@ from confluent_kafka import KafkaError
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
-from headrace_learner.debug.search import Found
+from headrace_learner.debug.search import Found, Search
 from headrace_learner.settings import Settings
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.spaces import Spaces
 from headrace_schemas.steps import BASELINE
 from headrace_schemas.transitions import TransitionCodec
 
 _QUEUED_MESSAGES = 256
 
 
-def copy_steps(found: Iterable[Found], spaces: Spaces, target: Settings) -> int:
+def copy_steps(found: Iterable[Found], source: Search, target: Settings) -> int:
     """Gives the count. Forgotten steps stay behind, and the same copy made twice is stored once."""
-    if (theirs := target.spaces.resolve()) != spaces:
+    if (theirs := target.spaces.resolve()) != (spaces := source.spaces):
         raise HeadraceError(f"--copy-to: {target.name!r} has {theirs}, but these steps have {spaces}")
     cluster, codec, kafka = Cluster(target.kafka.bootstrap_servers), TransitionCodec(spaces), target.kafka
-    create_topics(cluster, target.topics, kafka.partitions, kafka.retention_days, bool(target.rewards.window_seconds))
+    joining = bool(target.rewards.window_seconds)
+    if create_topics(cluster, target.topics, kafka.partitions, kafka.retention_days, joining).id == source.topic_id():
+        raise HeadraceError("--copy-to: expected another loop, or these steps would count twice")
     producer, errors, count = cluster.producer({"linger.ms": 5}), list[KafkaError](), 0
 
     def delivered(error: KafkaError | None, _: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster
-from headrace_infra.provision import describe_topic
+from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import PartitionReader, newest_record, offset_of
 from headrace_learner.debug.search import Found, Search
 from headrace_learner.debug.summary import summarise
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     live: VersionRef
     proven: bool
     retraining: str
+    warnings: list[str]
 
 
 def plan(cluster: Cluster, topics: Topics, selection: Selection) -> Plan:
@@ -41,13 +42,39 @@ def plan(cluster: Cluster, topics: Topics, selection: Selection) -> Plan:
 
     by_agent = summarise(noting(), "agent")
     offsets = tuple(PartitionOffset(*pair) for pair in sorted(firsts.items()))
-    exclusion = Exclusion(0, selection, describe_topic(cluster.admin(), topics.transitions).id, offsets)
-    status = newest_record(cluster, topics.status, Status)
+    exclusion = Exclusion(0, selection, search.topic_id(), offsets)
+    status, expired = newest_record(cluster, topics.status, Status), _expired(cluster, topics)
+    warnings = [] if by_agent else ["no step in the topic is covered so far; check the names and times"]
     if status and status.repair_from and status.repair_from < min(arrivals, default=2**62):
         retraining = "from the last checkpoint before those steps"
     else:
-        retraining = "afresh, on what the topic still holds, since no checkpoint is known from before those steps"
-    return Plan(exclusion, by_agent, *_last_clean(cluster, topics, exclusion), retraining)
+        retraining = "afresh, or from a checkpoint older than the topic, as none in its reach is known to be clean"
+        if expired:
+            warnings.append("clean steps that the topic no longer holds will be lost to training")
+    if any(search.spans[partition][0] == low for partition, low in expired.items()):
+        warnings.append(
+            "this reaches back past what the topic holds. Any covered steps from before then cannot be found, and "
+            "stay in the checkpoint and the version that it goes back to"
+        )
+    return Plan(exclusion, by_agent, *_last_clean(cluster, topics, exclusion), retraining, warnings)
+
+
+def require_undoable(cluster: Cluster, topics: Topics, exclusion: Exclusion) -> None:
+    """Going back to before steps that are gone would only throw away all that has been learned since."""
+    expired = tuple(PartitionOffset(*pair) for pair in _expired(cluster, topics).items())
+    if (
+        not exclusion.lies_after(expired)
+        or exclusion.topic_id != describe_topic(cluster.admin(), topics.transitions).id
+    ):
+        raise HeadraceError(
+            f"{topics.transitions} no longer holds all that came since exclusion {exclusion.number} began, so it "
+            "cannot be undone. To let later steps in, use --lift."
+        )
+
+
+def _expired(cluster: Cluster, topics: Topics) -> dict[int, int]:
+    """The first offset of each partition that has lost its start."""
+    return {partition: low for partition, (low, _) in partition_bounds(cluster, topics.transitions).items() if low}
 
 
 def _last_clean(cluster: Cluster, topics: Topics, exclusion: Exclusion) -> tuple[VersionRef, bool]:
@@ -65,8 +92,7 @@ def _last_clean(cluster: Cluster, topics: Topics, exclusion: Exclusion) -> tuple
                 if not change.live:
                     return NO_VERSION, True
                 manifest = policies.manifest_at(versions, ref := policies.locate(versions, change.live))
-                others = [one for one in control.exclusions if one.number not in manifest.exclusions]
-                if not manifest.steps or all(one.lies_after(manifest.offsets) for one in [exclusion, *others]):
+                if not manifest.trained_on((exclusion, *control.exclusions)):
                     return ref, change.proven
             tried.add(change.live)
             undone = change.is_rollback

@@ -40,13 +40,17 @@ def read_records(
         if getattr(selection, field) and name not in names:
             raise HeadraceError(f"--{field[:-1]} does not apply to the {name} topic")
     wanted = {field[:-1]: values for field in _FILTERS if (values := getattr(selection, field))}
-    topic = getattr(topics, name)
+    topic, rejections = getattr(topics, name), set()
     with closing(scan(cluster, topic, spans_of(cluster, topic, place, (selection.since or 0) // 1000))) as messages:
         for message in messages:
             time = 1000 * message.timestamp()[1]
             if (selection.until is None or time < selection.until) and (
                 record := decode_or_skip(message, *_KINDS[name])
             ):
+                if isinstance(record, Rejection):  # A crash or a repair reads the topic again, and repeats them.
+                    if (key := (record.partition, record.offset, record.reason)) in rejections:
+                        continue
+                    rejections.add(key)
                 for row in _rows(record):
                     if all(row.get(key) in values for key, values in wanted.items()):
                         yield {"arrived": time, "partition": message.partition(), "offset": offset_of(message)} | row

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster
-from headrace_infra.reading import offset_of
+from headrace_infra.provision import describe_topic
+from headrace_infra.reading import offset_of, place_of
 from headrace_infra.scanning import Place, scan, spans_of
 from headrace_learner.replay.seen import Seen
 from headrace_schemas.errors import MalformedError
@@ -56,6 +57,9 @@ class Search:
         self._codec, self._exclusions = TransitionCodec(self.spaces), policies.orders(cluster, topics).exclusions
         self.spans = spans_of(cluster, self._topic, place, first_arrival(selection))
 
+    def topic_id(self) -> str:
+        return describe_topic(self._cluster.admin(), self._topic).id
+
     def __iter__(self) -> Generator[Found, None, None]:
         seen, needles = Seen(lambda _: None), self._needles()
         with closing(scan(self._cluster, self._topic, self.spans)) as messages:
@@ -68,7 +72,7 @@ class Search:
                     steps = np.frombuffer(received.rows, self._codec.dtype)
                     chosen = selected(self.selection, received, steps, arrived)
                     if chosen.any() and seen.add(received.producer_id, received.sequence):
-                        forgotten = excluded(self._exclusions, received, steps, arrived)[chosen]
+                        forgotten = excluded(self._exclusions, received, steps, place_of(message), arrived)[chosen]
                         yield Found(message, received, steps[chosen], chosen, forgotten)
 
     def columns(self, found: Found) -> dict[str, list[Any]]:

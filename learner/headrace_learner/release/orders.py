@@ -1,6 +1,7 @@
 """Operators' orders. They go straight to agents, so they work with the learner down."""
 
 import getpass
+import logging
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -13,14 +14,17 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 
 from headrace_agents.policy import Policy
 from headrace_infra import policies
-from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
+from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import PartitionReader
 from headrace_schemas.control import Change, Control, Kind, obeying
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import NO_VERSION, Exclusion, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Rollout, VersionRef, encode, now_micros
 from headrace_schemas.topics import Topics
 
-MAX_EXCLUSIONS = 100
+logger = logging.getLogger(__name__)
+
+MAX_EXCLUSIONS = 1000
 MAX_LABELS, _MAX_LABEL_CHARACTERS, _MAX_REASON_CHARACTERS = 1000, 100, 1000
 
 
@@ -61,10 +65,35 @@ class Orders:
 
         def order(old: Control, _: Rollout) -> _Order:
             if len(old.exclusions) >= MAX_EXCLUSIONS:
-                raise HeadraceError(f"a loop has at most {MAX_EXCLUSIONS} exclusions; undo some, or join them into one")
+                raise HeadraceError(f"a loop has at most {MAX_EXCLUSIONS:,} exclusions")
             numbered = replace(exclusion, number=old.last_exclusion + 1)
             control = replace(_pinned(old, live, proven), resumed=old.number + 1, last_exclusion=numbered.number)
             return _Order(replace(control, exclusions=(*old.exclusions, numbered)), "forgot", live.version, numbered)
+
+        return self._give(order)
+
+    def reinstate(self, exclusions: tuple[Exclusion, ...]) -> None:
+        """For a learner whose control topic was lost. No operator's order is made up, so there is no history."""
+        old, last = policies.orders(self._cluster, self._topics), max(one.number for one in exclusions)
+        producer = self._cluster.producer()
+        producer.produce(
+            self._topics.control, encode(replace(old, exclusions=exclusions, last_exclusion=last)), b"control", 0
+        )
+        if producer.flush(TIMEOUT_SECONDS):
+            raise UnavailableError(f"cannot write to {self._topics.control}")
+
+    def lift(self, number: int) -> Change:
+        """What it has covered stays out, and later arrivals are let in."""
+        topic = self._topics.transitions
+        ends = tuple(PartitionOffset(n, end) for n, (_, end) in sorted(partition_bounds(self._cluster, topic).items()))
+        topic_id = describe_topic(self._cluster.admin(), topic).id
+
+        def order(old: Control, rollout: Rollout) -> _Order:
+            if (standing := exclusion_called(old, number)).lifted:
+                raise HeadraceError(f"exclusion {number} is lifted already")
+            lifted = replace(standing, lifted=ends, topic_id=topic_id)
+            exclusions = tuple(lifted if one == standing else one for one in old.exclusions)
+            return _Order(replace(old, exclusions=exclusions), "lifted", rollout.live.version, lifted)
 
         return self._give(order)
 
@@ -124,15 +153,26 @@ class Orders:
                 undone = change.is_rollback
                 fits = change.live not in left if micros is None else change.created_at <= micros
                 if fits and (not change.live or kept.holds(change.live)):
-                    return change.live, change.proven
+                    if not (change.live and self._poison_in(change.live, control.exclusions)):
+                        return change.live, change.proven
+                    left.add(change.live)
         when = "before the live one" if micros is None else "by then"
-        raise HeadraceError(f"no version that is still kept was live {when}; name one, or use --baseline")
+        raise HeadraceError(f"no version that is kept and clean was live {when}; name one, or use --baseline")
+
+    def _poison_in(self, version: int, exclusions: tuple[Exclusion, ...]) -> list[int]:
+        if not exclusions:
+            return []
+        with PartitionReader(self._cluster, self._topics.policies) as reader:
+            return policies.manifest_at(reader, policies.locate(reader, version)).trained_on(exclusions)
 
     def _loadable(self, version: int) -> tuple[VersionRef, bool]:
         """Also says whether it is trained."""
         with PartitionReader(self._cluster, self._topics.policies) as reader:
             ref = policies.find(reader, policies.keeping(self._cluster, self._topics), version)
-            return ref, bool(Policy(policies.fetch(reader, ref)).model.manifest.updates)
+            manifest = Policy(policies.fetch(reader, ref)).model.manifest
+        if poison := manifest.trained_on(policies.orders(self._cluster, self._topics).exclusions):
+            logger.warning("version %d has trained on steps that exclusion %d covers", version, poison[0])
+        return ref, bool(manifest.updates)
 
     def _give(self, decide: Callable[[Control, Rollout], _Order]) -> Change:
         """Two commands at once share a transactional id, so one is fenced, and starts again from the other's order."""

@@ -63,7 +63,7 @@ class Steering:
     def listen(self) -> None:
         """Take in operators' orders. Call before `steer`, and before anything else is made of the weights."""
         self._control = self._controls.newest(self._control) or Control()
-        if self._control.number and self._control.exclusions != self._exclusions:
+        if self._control.last_exclusion and self._control.exclusions != self._exclusions:
             raise RepairError
 
     def steer(self, draft: Draft, latest: Manifest | None) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from headrace_schemas.errors import MalformedError
-from headrace_schemas.records import Exclusion, OffsetRange, PartitionOffset
+from headrace_schemas.records import Exclusion, OffsetRange, PartitionOffset, reaches_no_further
 
 PackedT = TypeVar("PackedT")
 
@@ -55,7 +55,13 @@ class Totals(Struct, frozen=True):
     def agrees_with(self, exclusions: tuple[Exclusion, ...]) -> bool:
         """Whether the store would hold just the same, had it always been under these."""
         differing = set(self.exclusions) ^ set(exclusions)
-        return all(one.topic_id != self.topic_id or one.lies_after(self.offsets) for one in differing)
+        for number in {one.number for one in differing}:
+            # Two of a number are the same exclusion, before and after it was lifted.
+            *unlifted, one = sorted((one for one in differing if one.number == number), key=lambda one: len(one.lifted))
+            first = one.lifted if unlifted else one.offsets
+            if one.topic_id == self.topic_id and not reaches_no_further(self.offsets, first):
+                return False
+        return True
 
     @property
     def offsets(self) -> tuple[PartitionOffset, ...]:

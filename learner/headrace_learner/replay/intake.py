@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from confluent_kafka import Message
 
-from headrace_infra.reading import offset_of
+from headrace_infra.reading import offset_of, place_of
 from headrace_learner.replay.blocks import Entry
 from headrace_learner.replay.seen import Seen
 from headrace_schemas.errors import MalformedError
@@ -58,7 +58,7 @@ class Intake:
 
     def _excluded(self, message: Message, received: Received) -> np.ndarray:
         steps = np.frombuffer(received.rows, self._codec.dtype)
-        return excluded(self._exclusions, received, steps, message.timestamp()[1])
+        return excluded(self._exclusions, received, steps, place_of(message), message.timestamp()[1])
 
     def _check(
         self, steps: Steps, fresh: list[tuple[Message, Received]], good: np.ndarray, rewarded: np.ndarray

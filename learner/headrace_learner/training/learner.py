@@ -1,7 +1,6 @@
 """One run of the learner, on one branch and with one set of settings: a bounded `step`, and a clean `finish`."""
 
 import logging
-import statistics
 import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
@@ -19,6 +18,7 @@ from headrace_learner.checkpoints.recovery import recover
 from headrace_learner.guard.guard import Guard
 from headrace_learner.join.oversight import JoinWatch
 from headrace_learner.release.onnx_export import OnnxExporter
+from headrace_learner.release.orders import Orders
 from headrace_learner.release.published import read_published
 from headrace_learner.release.publisher import Publisher
 from headrace_learner.release.releases import Releases
@@ -29,11 +29,11 @@ from headrace_learner.settings import Settings
 from headrace_learner.training import devices
 from headrace_learner.training.host import Host
 from headrace_learner.training.rounds import Rounds
+from headrace_learner.training.statuses import LEAD_ROUNDS, Statuses
 from headrace_learner.training.topic_watch import TopicWatch
 from headrace_learner.training.trainer import Trainer
-from headrace_learner.watch.health import conditions_of
 from headrace_learner.watch.watch import Watch
-from headrace_schemas.records import JournalBranch, Manifest, PartitionOffset, Status, now_micros
+from headrace_schemas.records import JournalBranch, Manifest, now_micros
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,6 @@ _IDLE_SECONDS = 0.05
 _FETCH_SECONDS = 0.005
 # Under overload, ingest gets this long between rounds. Kafka holds the rest, and the lag shows it.
 _INGEST_SECONDS = 0.2
-# Simulators may run this many rounds ahead, so that steps are made while the learner trains.
-_LEAD_ROUNDS = 3
-_UNPACED_STEPS = 10_000
 
 
 class Learner:
@@ -68,11 +65,15 @@ class Learner:
         self._topic_watch = TopicWatch(cluster, names, topics.transitions)
         self._joins = stack.enter_context(closing(JoinWatch(cluster, topics, self._alerts))) if joining else None
         latest = read_published(cluster, settings, spaces).latest
-        exclusions = policies.orders(cluster, topics).exclusions
+        control = policies.orders(cluster, topics)
         self.store, resumed, snapshot, past_branch, unreachable, repaired = recover(
-            settings, spaces, self._alerts, exclusions
+            settings, spaces, self._alerts, control.exclusions if control.last_exclusion else None
         )
         stack.enter_context(self.store)
+        if (exclusions := self.store.totals.exclusions) and not control.last_exclusion:
+            Orders(cluster, topics).reinstate(exclusions)
+            self._alerts.event("control", f"{topics.control} was lost, with any pause and labels. Exclusions are kept.")
+        repaired |= bool(latest and latest.exclusions != tuple(exclusion.number for exclusion in exclusions))
         if not resumed and latest and latest.updates and (unreachable or not repaired):
             self._start_afresh(latest, unreachable)
         self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
@@ -126,6 +127,10 @@ class Learner:
         )
         self._keeper = Keeper(settings, self.store, self._alerts, resumed)
         stack.callback(self._keeper.close)
+        self.statuses = Statuses(
+            *(settings, host, self._device, self.store, self._ingest, self.trainer, self.rounds),
+            *(self._publisher, self._releases, self._steering, self._keeper, self._watch, self._joins),
+        )
         self._checkpoints, self._saved_round = 0, 0
         rolled_back = bool(resumed and resumed.restored_from)
         self._releases.step(self.rounds.position, self.store.totals, True, rolled_back)
@@ -143,8 +148,8 @@ class Learner:
 
     def _caught_up(self) -> bool:
         """As nearly as a learner whose agents never pause can be."""
-        behind = self.rounds.owed > _LEAD_ROUNDS * self._settings.training.round_updates
-        return not behind and (self.rounds.caught_up or self.trainer.updates > 0) and self._ingest.near_the_end()
+        behind = self.rounds.owed > LEAD_ROUNDS * self._settings.training.round_updates
+        return not behind and self.trainer.updates > 0 and self._ingest.near_the_end()
 
     def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
@@ -182,7 +187,7 @@ class Learner:
         with phases("watch"):
             self._look()
             if due or self.store.totals is not before or self._heartbeat.due:
-                self._heartbeat.send(self.status())
+                self._heartbeat.send(self.statuses.now())
         if due:
             rounds.run(self._ingest.spans)
             self._ingest.spans.clear()
@@ -247,69 +252,4 @@ class Learner:
             self.checkpoint()
         self._keeper.finish(2 * TIMEOUT_SECONDS if safe else 0)
         self._look(now=True)
-        self._heartbeat.send(self.status(last=True))
-
-    def status(self, last: bool = False) -> Status:
-        totals, trainer, rollout = self.store.totals, self.trainer, self._publisher.rollout
-        stored, returns = totals.head.steps, trainer.working_set.links.recent_returns or self._watch.returns.recent
-        wanted = trainer.steps_for(_LEAD_ROUNDS * self._settings.training.round_updates)
-        training, reason = self._activity()
-        self._heartbeat.measure()
-        if self._joins:
-            self._joins.look(last)
-        return Status(
-            state="training" if training else "waiting",
-            reason=reason,
-            alerts=self._alerts.messages,
-            branch=self.rounds.position.branch,
-            device=self._device,
-            stored=stored,
-            rejected=totals.rejected,
-            duplicates=totals.duplicates,
-            missed=totals.missed,
-            episodes=totals.episodes,
-            updates=trainer.updates,
-            wanted=stored + _UNPACED_STEPS if wanted is None else wanted,
-            epsilon=self._releases.exploration(stored),
-            loss=self.rounds.loss,
-            mean_return=statistics.fmean(returns) if returns else None,
-            reward_terms=trainer.shaper.means if trainer.shaper else {},
-            joined=self._joins.counts if self._joins else {},
-            lag=self._ingest.lag(),
-            offsets=tuple(PartitionOffset(*position) for position in self._ingest.positions.items()),
-            live_version=rollout.live.version if rollout else 0,
-            latest_version=self._releases.version,
-            rollout=self._steering.activity,
-            canary=self._steering.evidence(),
-            checkpoint_at=self._keeper.newest.created_at if self._keeper.newest else None,
-            repair_from=self._keeper.repair_from(self._ingest.earliest),
-            rss_bytes=self._heartbeat.rss_bytes,
-            cpu_percent=self._heartbeat.cpu_percent,
-            gpu_bytes=devices.gpu_bytes(trainer.device),
-            created_at=now_micros(),
-            conditions=conditions_of(self._alerts),
-            excluded=totals.excluded,
-            q_values=self._watch.q_values,
-            phases=dict(trainer.phases.seconds),
-            agents=self._watch.agents,
-            data_at=self._watch.data_at,
-            live_since=rollout.live_since if rollout else None,
-            latest_at=self._releases.latest.created_at if self._releases.latest else None,
-        )
-
-    def _activity(self) -> tuple[bool, str]:
-        stored, settings = self.store.totals.head.steps, self._settings.training
-        behind = max(self._releases.behind, self.trainer.pretraining)
-        held = f"; no version is published for {behind} more updates" if behind else ""
-        if self._releases.repairing:
-            held = "; a repair is under way, and its weights are published once they have caught up"
-        if not settings.replay_ratio:
-            return False, "storing only, since training.replay_ratio is 0"
-        if stored < settings.min_steps:
-            return False, f"waiting for steps: {stored} of the {settings.min_steps} needed to start{held}"
-        if self.rounds.owed or self.rounds.trained_lately:
-            return True, f"training{held}"
-        return (
-            False,
-            f"waiting for steps: the replay ratio of {settings.replay_ratio:g} allows no more updates{held}",
-        )
+        self._heartbeat.send(self.statuses.now(last=True))

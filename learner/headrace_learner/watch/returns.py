@@ -11,9 +11,10 @@ from headrace_learner.join.timing import longest_wait
 from headrace_learner.settings import Settings
 from headrace_schemas.control import Shift, Usual
 from headrace_schemas.records import ReturnSummary, VersionReturns
-from headrace_schemas.steps import CANDIDATE
+from headrace_schemas.steps import CANDIDATE, Steps
 
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.1
+_MERGED_BYTES, _MERGED_MILLISECONDS = 2**18, 200
 # Looking takes no more than this share of the learner's time, however many episodes are open.
 _MOST_TIME = 0.01
 # A summary goes out each second if it has enough episodes to mean something, and otherwise after a while.
@@ -23,12 +24,15 @@ _FALL_SECONDS = 24 * 3600
 
 
 class ReturnWatch:
-    def __init__(self, settings: Settings, publish: Callable[[ReturnSummary], None]) -> None:
+    def __init__(self, settings: Settings, publish: Callable[[ReturnSummary], None], published: int) -> None:
+        """Returns up to the time `published` have been, and come again only as a repair reads the log anew."""
+        self._published = published
         rollout, wait = settings.rollout, settings.rewards.window_seconds and longest_wait(settings.rewards.rules())
         self.tally = Tally(rollout.segment_steps, round(1000 * rollout.quiet_seconds), int(wait or 0))
         self._publish, self._fleet = publish, UsualReturns(Usual())
         self._unsent: Returns = np.empty(0, RETURN)
         self._look_at, self._sent_at, self._fell_at = 0.0, time.monotonic(), 0.0
+        self._rows, self._arrived, self._dtype = bytearray(), 0, RETURN
         self.fall: Shift | None = None
         self.listener: Callable[[Returns], None] = lambda _: None
 
@@ -36,13 +40,30 @@ class ReturnWatch:
     def recent(self) -> list[float]:
         return list(self._fleet.recent[-20:].tolist())
 
+    def take(self, steps: Steps, arrived: int) -> None:
+        """Small blocks are tallied together, since a call costs as much as a thousand steps do."""
+        if abs(arrived - self._arrived) > _MERGED_MILLISECONDS or len(self._rows) > _MERGED_BYTES:
+            self._tally_rows()
+        if steps.nbytes > _MERGED_BYTES:
+            self._tally_rows()
+            return self.tally.take(steps, arrived)
+        self._arrived, self._dtype = max(self._arrived, arrived) if self._rows else arrived, steps.dtype
+        self._rows += steps.tobytes()
+        return None
+
+    def _tally_rows(self) -> None:
+        if self._rows:
+            rows, self._rows = self._rows, bytearray()
+            self.tally.take(np.frombuffer(rows, self._dtype), self._arrived)
+
     def look(self, clock: Callable[[], int], now: bool = False) -> None:
         if (started := time.monotonic()) < self._look_at and not now:
             return
+        self._tally_rows()
         if len(returns := self.tally.ripe(clock())):
             self.listener(returns)
             self._watch(returns[returns["arm"] != CANDIDATE])
-            self._unsent = np.append(self._unsent, returns)
+            self._unsent = np.append(self._unsent, returns[1000 * returns["start"] > self._published])
         seconds = _SUMMARY_SECONDS if len(self._unsent) >= _SUMMARY_EPISODES else _SLOW_SUMMARY_SECONDS
         if len(self._unsent) and (now or started - self._sent_at >= seconds):
             self._publish(_summary(self._unsent))

@@ -8,6 +8,7 @@ import numpy as np
 
 from headrace_infra import logs
 from headrace_infra.kafka import Cluster
+from headrace_infra.reading import newest_record
 from headrace_learner.replay.blocks import Entry
 from headrace_learner.replay.ingest import Ingest
 from headrace_learner.replay.store import ReplayStore
@@ -17,6 +18,7 @@ from headrace_learner.training.trainer import Trainer
 from headrace_learner.watch.fleet import FleetWatch
 from headrace_learner.watch.health import Health, Reading
 from headrace_learner.watch.returns import ReturnWatch
+from headrace_schemas.records import ReturnSummary
 
 _STEPS = logging.getLogger("headrace_learner.steps")
 _CHECK_SECONDS = 1.0
@@ -25,8 +27,10 @@ _CHECK_SECONDS = 1.0
 class Watch:
     def __init__(self, settings: Settings, host: Host, store: ReplayStore, ingest: Ingest, trainer: Trainer) -> None:
         self._store, self._ingest, self._trainer = store, ingest, trainer
-        self.returns = ReturnWatch(settings, partial(host.heartbeat.produce, settings.topics.returns))
-        self._fleet = FleetWatch(Cluster(settings.kafka.bootstrap_servers), settings.topics)
+        cluster, topic = Cluster(settings.kafka.bootstrap_servers), settings.topics.returns
+        last = newest_record(cluster, topic, ReturnSummary)
+        self.returns = ReturnWatch(settings, partial(host.heartbeat.produce, topic), last.time if last else 0)
+        self._fleet = FleetWatch(cluster, settings.topics)
         self._exploration: float | None = None
         self._health = Health(settings, host.alerts, self._reading())
         self._check_at = 0.0
@@ -53,7 +57,7 @@ class Watch:
     def _take(self, entry: Entry) -> None:
         steps = np.frombuffer(entry.rows, self._store.dtype)
         logs.log_steps(steps, self._store.spaces, _STEPS)
-        self.returns.tally.take(np.frombuffer(entry.earned, steps.dtype) if entry.earned else steps, entry.timestamp)
+        self.returns.take(np.frombuffer(entry.earned, steps.dtype) if entry.earned else steps, entry.timestamp)
         if len(steps) and steps["version"][-1]:
             self._exploration = float(steps["exploration"][-1])
 

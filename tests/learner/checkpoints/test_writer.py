@@ -11,7 +11,7 @@ from headrace_learner.checkpoints import catalog, contents
 from headrace_learner.checkpoints.location import LocationError
 from headrace_learner.checkpoints.manifest import CheckpointId
 from headrace_learner.checkpoints.retention import to_keep
-from headrace_learner.settings import CheckpointSettings
+from headrace_learner.loop_settings import CheckpointSettings
 from tests.support.made_steps import as_bytes, flip_byte, numbered
 from tests.support.saved_run import SavedRun, settings_in
 

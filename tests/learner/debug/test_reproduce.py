@@ -1,18 +1,9 @@
 import shutil
 
 import pytest
-from confluent_kafka import TopicPartition
 
 from headrace_agents import HeadraceError
-from headrace_infra.provision import partition_bounds
-
-
-def expire(loop, topic):
-    """As retention would."""
-    ends = [TopicPartition(topic, number, end) for number, (_, end) in partition_bounds(loop.cluster, topic).items()]
-    admin = loop.cluster.admin()
-    for deleted in admin.delete_records(ends).values():
-        deleted.result(30)
+from tests.support.loop import expire
 
 
 def test_a_version_is_rebuilt_from_a_checkpoint_after_retention_or_else_what_is_missing_is_named(loop):
