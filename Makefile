@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale lock
+.PHONY: demo test test-long lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale lock
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+
+test-long: .venv/installed
+	$(BIN)/pytest -m long $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

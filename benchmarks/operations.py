@@ -1,8 +1,10 @@
 """What telemetry costs, and how fast the log is searched: `make bench-operations`."""
 
 import os
-import statistics
+import signal
 import time
+from contextlib import ExitStack
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -12,43 +14,50 @@ from headrace_infra.broker.server import free_port
 from tests.support.loop import HEADRACE, running_loop
 from tests.support.otlp import receiver
 
-_PAIRS, _SECONDS, _STEPS = 6, 8, 10_000_000
+_TURNS, _TURN_SECONDS, _STEPS = 30, 2, 10_000_000
 
 
-def steps_a_second(loop, address):
-    """With an address, spans and metrics go there, and Prometheus's page is read each 5 s."""
-    port = free_port()
-    os.environ |= {"OTEL_EXPORTER_OTLP_ENDPOINT": address, "HEADRACE_METRICS__PROMETHEUS_PORT": str(address and port)}
-    loop.start()
-    agents = [loop.spawn("agent", [*HEADRACE, "agent", loop.config]) for _ in range(2)]
-    stored = loop.status().stored
-    first = loop.until(lambda status: status.stored > stored + 15_000, "a warm-up")
-    for _ in range(2):
-        time.sleep(_SECONDS / 2)
-        if address:
-            httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).raise_for_status()
-    last = loop.status()
-    for agent in agents:
-        agent.stop()
-    loop.stop()
-    watching = (last.phases["watch"] - first.phases["watch"]) / (sum(last.phases.values()) - sum(first.phases.values()))
-    return (last.stored - first.stored) * 1e6 / (last.created_at - first.created_at), watching
+class Contender:
+    """A CartPole loop that runs only in its turns."""
+
+    def __init__(self, stack, **variables):
+        with mock.patch.dict(os.environ, variables):
+            self.loop = loop = stack.enter_context(running_loop(spaces={"env": "CartPole-v1"}))
+            agents = [loop.spawn("agent", [*HEADRACE, "agent", loop.config]) for _ in range(2)]
+        self._children, self.rates = [loop.learner, *agents], []
+        loop.until(lambda status: status.stored > 20_000, "a warm-up")
+        self._signal(signal.SIGSTOP)
+        stack.callback(self._signal, signal.SIGCONT)
+
+    def _signal(self, number):
+        for child in self._children:
+            child.process.send_signal(number)
+
+    def take_turn(self, meanwhile=lambda: None):
+        self._signal(signal.SIGCONT)
+        time.sleep(0.2)
+        first = self.loop.status()
+        meanwhile()
+        time.sleep(_TURN_SECONDS)
+        last = self.loop.status()
+        self._signal(signal.SIGSTOP)
+        self.rates.append((last.stored - first.stored) * 1e6 / (last.created_at - first.created_at))
 
 
 def telemetry():
-    """CartPole through the whole loop, which keeps both cores busy. The receiver shares them."""
-    with running_loop(spaces={"env": "CartPole-v1"}) as loop, receiver() as (address, spans, _):
-        loop.stop()
-        runs = {"": [], address: []}
-        for pair in range(_PAIRS):
-            for key in list(runs)[:: 1 if pair % 2 else -1]:
-                runs[key].append(steps_a_second(loop, key))
-    off, on = ([rate for rate, _ in rates] for rates in runs.values())
-    costs = [100 * (1 - exporting / plain) for plain, exporting in zip(off, on, strict=True)]
-    watching = statistics.median(share for _, share in runs[""])
+    """Both cores are busy, and the receiver shares them. Short turns let the machine's noise fall on both sides."""
+    with receiver() as (address, spans, _), ExitStack() as stack, httpx.Client(trust_env=False) as client:
+        plain, port = Contender(stack), free_port()
+        exporting = Contender(stack, OTEL_EXPORTER_OTLP_ENDPOINT=address, HEADRACE_METRICS__PROMETHEUS_PORT=str(port))
+        for turn in range(_TURNS):
+            plain.take_turn()
+            exporting.take_turn(
+                lambda turn=turn: turn % 7 or client.get(f"http://127.0.0.1:{port}/metrics").raise_for_status()
+            )
+    costs = 100 * (1 - np.array(exporting.rates) / plain.rates)
     yield (
-        f"Steps/s with no exporter {spread(off)}, and with OTLP and Prometheus {spread(on)}: {spread(costs, 1)}% less, "
-        f"for {len(spans):,} spans. Returns, conditions and the heartbeat take {watching:.1%} of the learner's time."
+        f"Steps/s with no exporter {spread(plain.rates)}, and with OTLP and Prometheus {spread(exporting.rates)}: "
+        f"{costs.mean():.1f} ± {2 * costs.std(ddof=1) / _TURNS**0.5:.1f}% less, with {len(spans):,} spans"
     )
 
 

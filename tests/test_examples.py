@@ -7,7 +7,12 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("name", "better"), [("cooling", min), ("admission", max), ("recommendation", max), ("onboarding", max)]
+    ("name", "better"),
+    [("admission", max)]
+    + [
+        pytest.param(*case, marks=pytest.mark.long)
+        for case in [("cooling", min), ("recommendation", max), ("onboarding", max)]
+    ],
 )
 def test_each_example_beats_its_rule(name, better, tmp_path):
     script = Path(__file__).parents[1] / "examples" / f"{name}.py"

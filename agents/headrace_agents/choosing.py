@@ -5,6 +5,7 @@ from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace_agents.checks import InputError
@@ -20,7 +21,7 @@ from headrace_schemas.steps import BASELINE, CANDIDATE, LIVE, unpack_masks
 Action: TypeAlias = Any
 
 
-class Asked(NamedTuple):
+class Asked(Struct, gc=False):
     sight: Sight
     mask: Piece
     arm: int

@@ -155,7 +155,9 @@ class Episode:
 
     def _parts(self) -> tuple[Parts, Serving]:
         parts = self._connection.parts or self._connection.revive()
-        self._catch_up(serving := parts.serving)
+        serving = parts.serving
+        if self._early:
+            self._catch_up(serving)
         return parts, serving
 
     def _catch_up(self, serving: Serving) -> None:

@@ -28,7 +28,7 @@ _SAVE_SECONDS = 5.0
 _LATER = LaterPacker()
 
 
-class Sight(NamedTuple):
+class Sight(Struct, gc=False):
     """An observation, checked and copied."""
 
     packed: Piece

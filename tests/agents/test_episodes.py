@@ -59,7 +59,7 @@ def test_a_recorded_action_is_the_baselines_and_replaces_an_act(stand_in, agent)
 
     steps = stand_in.steps()
     assert columns(steps, "action", "applied", "terminated") == [[2, 0], [2, 0], [0, 1]]
-    assert columns(steps, "version", "arm") == [[0, 0], [BASELINE] * 2]
+    assert columns(steps, "version", "arm") == [[0, 0], [LIVE, BASELINE]]
     np.testing.assert_array_equal(steps["probability"], [0.25, np.nan])
 
 

@@ -66,7 +66,7 @@ def test_changing_the_reward_function_relabels_what_is_stored(loop, write_module
     assert loop.here(*reproduce)["reward_function"] == new
     write_module(TERMS.replace("-steps", "+steps"))
     with pytest.raises(HeadraceError, match=f"shaped rewards with {old}, and the code here is"):
-        loop.here(*reproduce)
+        loop.here(*reproduce, "--from-seed")
     assert loop.learn()["reward_terms"] == {"sales": 2, "wear": 300}
 
 

@@ -189,7 +189,7 @@ def batch_steps():
 def test_transition_batch_has_its_golden_bytes():
     codec, golden = TransitionCodec(SPACES), bytes.fromhex(GOLDEN["TransitionBatch"])
     assert list(codec.encode(batch_steps(), bytes(range(16)), 1, "a")) == [(golden, 2)]
-    assert codec.decode(golden) == (bytes(range(16)), 1, "a", batch_steps().tobytes())
+    assert codec.decode(golden) == (bytes(range(16)), 1, "a", batch_steps().tobytes(), None)
 
 
 @pytest.mark.parametrize(

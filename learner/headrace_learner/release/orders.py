@@ -12,7 +12,6 @@ from confluent_kafka import KafkaException
 from msgspec.structs import replace
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
 
-from headrace_agents.policy import Policy
 from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import describe_topic, partition_bounds
@@ -43,9 +42,9 @@ class Orders:
 
     def version_called(self, name: str) -> int:
         """By its number or a label."""
-        labels = policies.orders(self._cluster, self._topics).labels
         if name.strip().isdecimal() and len(name) < 19:
             return int(name)
+        labels = policies.orders(self._cluster, self._topics).labels
         if name not in labels:
             raise HeadraceError(f"no version is labelled {name[:200]!r}; `headrace policies list` shows the labels")
         return labels[name]
@@ -169,7 +168,7 @@ class Orders:
         """Also says whether it is trained."""
         with PartitionReader(self._cluster, self._topics.policies) as reader:
             ref = policies.find(reader, policies.keeping(self._cluster, self._topics), version)
-            manifest = Policy(policies.fetch(reader, ref)).model.manifest
+            manifest = policies.fetch(reader, ref).manifest
         if poison := manifest.trained_on(policies.orders(self._cluster, self._topics).exclusions):
             logger.warning("version %d has trained on steps that exclusion %d covers", version, poison[0])
         return ref, bool(manifest.updates)
