@@ -20,14 +20,14 @@ from tests.support.loop import HEADRACE, running_loop
 from tests.support.simulated_rollouts import RETURNS, roll_out
 from tests.support.waiting import wait_until
 
-_ROLLOUTS, _FLEET_STEPS, _SEEDS, _BIN_STEPS = 1000, 800_000, 3, 5000
+_ROLLOUTS, _FLEET_STEPS, _SEEDS, _BIN_STEPS = 1000, 400_000, 3, 5000
 
 
 def simulated():
     for kind, draw in RETURNS.items():
         for difference in (0, -0.5, 0.5):
             random = np.random.default_rng(1)
-            runs = [roll_out(draw, difference, random, each_look=5) for _ in range(_ROLLOUTS)]
+            runs = [roll_out(draw, difference, random, each_look=20) for _ in range(_ROLLOUTS)]
             episodes, served = np.array([(run.episodes, run.served) for run in runs]).T
             yield (
                 f"{kind}, {difference:+g} deviations: {dict(Counter(run.verdict for run in runs))}; episodes: median "

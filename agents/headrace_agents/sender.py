@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from opentelemetry.trace import SpanContext
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from headrace_agents.courier import STALL_SECONDS, Courier, Fate
 from headrace_agents.deferred import Deferred, Pending
@@ -246,10 +246,9 @@ class Sender:
         self, topic: str, total: int, messages: Iterable[tuple[bytes, int, int | None]], links: list[SpanContext]
     ) -> None:
         """Each message comes with its count and its shard."""
-        # The link back to the rollout that these steps were served under closes the loop.
-        links = [serving.span, *links[: telemetry.MAX_LINKS - 1]] if (serving := self._serving()) else links
+        applied = serving.span if (serving := self._serving()) else INVALID_SPAN_CONTEXT
         attributes = {"headrace.agent": self._agent, "headrace.steps": total}
-        with telemetry.kafka_span("send", "send", topic, attributes, links):
+        with telemetry.kafka_span("send", "send", topic, attributes, links, applied):
             headers = telemetry.current_headers()
             for value, count, shard in messages:
                 name = message_name(now_micros(), self._producer_id, self._sequence + self._event_messages, count)

@@ -32,9 +32,15 @@ def span(
     links: Iterable[SpanContext] = (),
     kind: SpanKind = SpanKind.INTERNAL,
     parent: Context | None = None,
+    back: SpanContext = trace.INVALID_SPAN_CONTEXT,
 ) -> Iterator[Span]:
-    """The block runs even if tracing fails: samplers and span processors are the host's code."""
-    valid = [Link(context) for context in links if context.is_valid]
+    """The block runs even if tracing fails: samplers and span processors are the host's code.
+
+    `links` are what the work came from, and `back` is the link that closes the loop. One to a span that was not
+    sampled would lead nowhere.
+    """
+    valid = [Link(back, {"headrace.back": True})] if back.trace_flags.sampled else []
+    valid += [Link(context) for context in links if context.trace_flags.sampled][: MAX_LINKS - len(valid)]
     started: Span = trace.INVALID_SPAN
     with _tolerating_failure():
         started = _tracer().start_span(name, parent, kind, attributes=attributes, links=valid)
@@ -65,6 +71,7 @@ def kafka_span(
     topic: str,
     attributes: dict[str, Any],
     links: Iterable[SpanContext] = (),
+    back: SpanContext = trace.INVALID_SPAN_CONTEXT,
 ) -> AbstractContextManager[Span]:
     """A span named and labelled as the messaging conventions ask."""
     messaging = {
@@ -75,7 +82,7 @@ def kafka_span(
         "messaging.client.id": "headrace",
     }
     kind = SpanKind.PRODUCER if direction == "send" else SpanKind.CONSUMER
-    return span(f"{operation} {topic}", messaging | attributes, links, kind)
+    return span(f"{operation} {topic}", messaging | attributes, links, kind, back=back)
 
 
 def server_span(name: str, attributes: dict[str, Any], headers: Mapping[str, str]) -> AbstractContextManager[Span]:
@@ -94,9 +101,10 @@ def current_headers() -> dict[str, Any]:
 
 
 def trace_of(message: Message) -> str:
-    """Its `traceparent` header, in a form that can be stored."""
+    """Its `traceparent` header, in a form that can be stored; empty if that span was not sampled."""
     value = dict(message.headers() or ()).get("traceparent")
-    return value[:100].decode("ascii", "replace") if isinstance(value, bytes) else ""
+    sampled = isinstance(value, bytes) and value[54:55] in b"13579bdf"
+    return value[:100].decode("ascii", "replace") if isinstance(value, bytes) and sampled else ""
 
 
 def context_from(traceparent: str) -> SpanContext:
@@ -104,7 +112,7 @@ def context_from(traceparent: str) -> SpanContext:
 
 
 def context_of(message: Message) -> SpanContext:
-    return context_from(trace_of(message))
+    return context_from(found) if (found := trace_of(message)) else trace.INVALID_SPAN_CONTEXT
 
 
 @cache
@@ -163,7 +171,10 @@ def _own_provider() -> TracerProvider | None:
     from opentelemetry.sdk import trace as sdk
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    provider = sdk.TracerProvider(resource=_resource(), shutdown_on_exit=False)
+    from headrace_infra.sampling import ChainSampler
+
+    sampler = None if os.environ.get("OTEL_TRACES_SAMPLER") else ChainSampler()
+    provider = sdk.TracerProvider(sampler, resource=_resource(), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     _close_at_exit(provider.shutdown)
     return provider

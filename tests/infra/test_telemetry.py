@@ -5,8 +5,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.trace import Link
 
-from headrace_infra import telemetry
+from headrace_infra import sampling, telemetry
 from tests.support.scripts import run_script
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -38,6 +40,20 @@ def test_spans_go_to_the_hosts_provider_and_their_context_travels_in_headers(sta
     assert applied["attributes"]["headrace.version"] == sent["attributes"]["headrace.steps"] == 1
     [message] = stand_in.messages()
     assert telemetry.context_of(message).span_id == int(sent["context"]["span_id"], 16)
+
+
+def test_a_busy_process_keeps_few_spans_but_every_one_that_continues_a_chain(monkeypatch):
+    monkeypatch.setattr(sampling.time, "monotonic", lambda: now)
+    tracer, now = TracerProvider(sampling.ChainSampler()).get_tracer("test"), 0.0
+    applied = tracer.start_span("apply t").get_span_context()
+
+    def kept(name, *links):
+        return sum(tracer.start_span(name, links=links).is_recording() for _ in range(50))
+
+    back = Link(applied, {"headrace.back": True})
+    assert (kept("send t", back), kept("ingest t", Link(applied)), kept("publish t")) == (20, 50, 50)
+    now = 3.0
+    assert kept("send t", back) == 6
 
 
 def test_a_failing_sampler_stops_neither_swaps_nor_steps(stand_in):

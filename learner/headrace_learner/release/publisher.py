@@ -41,7 +41,7 @@ class Release(NamedTuple):
     changes: list[Change]
     doomed: list[bytes]
     """Keys to delete from the policies topic."""
-    link: SpanContext
+    rounds: list[SpanContext]
 
 
 class Publisher:
@@ -163,7 +163,7 @@ class Publisher:
         if release.model:
             version = rollout.latest.version
             with telemetry.kafka_span(
-                "publish", "send", topics.policies, {"headrace.version": version}, [release.link]
+                "publish", "send", topics.policies, {"headrace.version": version}, release.rounds
             ) as span:
                 ref = self._send_model(release.model)
             rollout = replace(rollout, latest=ref, live=ref if rollout.live.offset == UNSENT else rollout.live)

@@ -3,13 +3,15 @@
 import hashlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import product
 
 from msgspec.structs import replace
-from opentelemetry.trace import INVALID_SPAN_CONTEXT
+from opentelemetry.trace import SpanContext
 
 from headrace_infra.policies import PART_BYTES, Model, part_key
+from headrace_infra.telemetry import MAX_LINKS
 from headrace_learner.release.draft import UNSENT, Draft
 from headrace_learner.release.onnx_export import OnnxExporter, UnsoundError
 from headrace_learner.release.published import Published
@@ -58,7 +60,8 @@ class Releases:
         steering.resume(self._first)
         self._steps, self._released_at, self._unsound_at = rollout.steps, -math.inf, -1
         self._recipe = settings.recipe.model_dump_json()
-        self.link = INVALID_SPAN_CONTEXT
+        self.rounds: deque[SpanContext] = deque(maxlen=MAX_LINKS)
+        """The spans of those since the latest version."""
 
     @property
     def repairing(self) -> bool:
@@ -110,7 +113,9 @@ class Releases:
         state, self._state = None if draft.state == self._state else draft.state, draft.state
         self._steps = max(stored, self._steps)
         draft.move(number=before.number + 1, steps=self._steps)
-        self._publisher.release(Release(draft.rollout, model, state, draft.changes, doomed, self.link))
+        self._publisher.release(Release(draft.rollout, model, state, draft.changes, doomed, list(self.rounds)))
+        if model:
+            self.rounds.clear()
 
     def _new_version(self, position: Position, totals: Totals) -> Model | None:
         if (progress := self._trainer.progress).updates == self._unsound_at:

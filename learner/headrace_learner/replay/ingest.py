@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from opentelemetry.trace import SpanContext
@@ -133,7 +134,9 @@ class Ingest:
 
     def _store_batch(self, batch: dict[int, list[Message]]) -> None:
         messages = [message for group in batch.values() for message in group]
-        links = map(telemetry.context_of, messages[: telemetry.MAX_LINKS])
+        links = map(
+            telemetry.context_from, islice(filter(None, map(telemetry.trace_of, messages)), telemetry.MAX_LINKS)
+        )
         attributes = {
             "messaging.batch.message_count": len(messages),
             "messaging.consumer.group.name": f"{self._topics.name}.learner",
@@ -145,7 +148,8 @@ class Ingest:
             self._reject([rejection for _, rejections in results for rejection in rejections])
             self._store.append([entry for entry, _ in results], seen.marks())
             self.positions |= {entry.source.partition: entry.source.end for entry, _ in results}
-            self.spans.append(span.get_span_context())
+            if span.is_recording():
+                self.spans.append(span.get_span_context())
             with self._phases("watch"):
                 for entry, _ in results:
                     self.listener(entry)

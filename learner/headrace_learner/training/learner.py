@@ -191,7 +191,8 @@ class Learner:
         if due:
             rounds.run(self._ingest.spans)
             self._ingest.spans.clear()
-            self._releases.link = rounds.span
+            if rounds.span.trace_flags.sampled:
+                self._releases.rounds.append(rounds.span)
             self._report_shaping()
         with phases("release"):
             self._releases.step(rounds.position, self.store.totals)
