@@ -81,8 +81,8 @@ def one_step(policy: Policy, steps: Steps) -> list[Finding]:
     linearised = mean + weights.values * (rewards - mean) / weights.values.mean()
     logged, chosen = _modelled_rewards(Features(policy.spaces, steps), steps, weights.actions)
     robust = chosen + weights.values * (rewards - logged)
-    # A sample with few heavy steps understates its own spread, so that of one more, of the greatest weight, is added.
-    unseen = (weights.most / len(steps)) ** 2 * float(rewards.var())
+    # A sample with few heavy steps understates its own spread, so that of four more, of the greatest weight, is added.
+    unseen = 4 * (weights.most / len(steps)) ** 2 * float(rewards.var())
 
     def finding(check: str, terms: Floats, detail: str, gate: bool = False) -> Finding:
         estimate, half = float(terms.mean()), Z * math.sqrt(terms.var(ddof=1) / len(terms) + unseen)

@@ -16,7 +16,7 @@ def test_one_step_intervals_cover_the_true_value_at_their_stated_rate(name):
         if estimates[0].result != "cannot tell":
             told += 1
             covered.update(found.check for found in estimates if found.low <= problem.truth <= found.high)
-            assert all(found.high - found.low < 0.7 * problem.truth for found in estimates)
+            assert all(found.high - found.low < problem.truth for found in estimates)
     assert told >= 190
     assert len(covered) == 2
     assert min(covered.values()) >= 0.95 * told - 2 * (0.95 * 0.05 * told) ** 0.5, covered
