@@ -4,23 +4,28 @@ import statistics
 import time
 from collections import Counter
 from contextlib import closing
+from functools import cache
 
+import gymnasium
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.learning import CURVES, demo
 from benchmarks.measuring import run_rows, spread
-from benchmarks.onnx_returns import returns_of
 from headrace_agents import Agent, Pacer
-from headrace_agents.environments import make_environments
+from headrace_agents.evaluation import greedy_returns
+from headrace_agents.policy import Policy
+from headrace_infra import policies
+from headrace_infra.reading import PartitionReader
 from headrace_learner.validation import off_policy
+from headrace_schemas.records import Rollout
 from tests.support.doors import history
 from tests.support.logged_problems import PROBLEMS
 from tests.support.loop import HEADRACE, running_loop
 from tests.support.simulated_rollouts import RETURNS, roll_out
 from tests.support.waiting import wait_until
 
-_ROLLOUTS, _FLEET_STEPS, _SEEDS, _BIN_STEPS = 1000, 400_000, 3, 5000
+_ROLLOUTS, _FLEET_STEPS, _SEEDS, _BIN_STEPS = 1000, 180_000, 2, 3000
 
 
 def simulated():
@@ -55,39 +60,44 @@ def cartpole():
     )
 
 
-def fleet_returns(strategy, seed):
-    """The mean return of the episodes that ended in each stretch of steps, exploration and canaries included."""
-    with running_loop(spaces={"env": "CartPole-v1"}, seed=seed, rollout={"strategy": strategy}) as loop:
+def greedy_by_step(strategy, seed):
+    """Every few thousand steps: the greedy return of the newest version, and of the live one."""
+    rollout = {"strategy": strategy, "keep_versions": 10_000}
+    with running_loop(spaces={"env": "CartPole-v1"}, seed=seed, rollout=rollout) as loop:
         agents = [loop.spawn(f"agent-{n}", [*HEADRACE, "agent", loop.config, "--seed", 2 * seed + n]) for n in (0, 1)]
         loop.until(lambda status: status.stored >= _FLEET_STEPS, "the steps", 900)
         for agent in agents:
             agent.stop()
         loop.stop()
-        steps, changes = loop.stored_steps()[:_FLEET_STEPS], Counter(change.kind for change in history(loop))
-        with closing(make_environments("CartPole-v1", 100)) as fresh:
-            last = returns_of(loop.exported(), fresh).mean()
-    ends = np.flatnonzero(steps["terminated"] | steps["truncated"])
-    bins = ends // _BIN_STEPS
-    return np.bincount(bins, steps["index"][ends] + 1) / np.bincount(bins), changes, last
+        records = {record.steps // _BIN_STEPS: record for record in loop.records(loop.topics.rollout, Rollout)}
+        with (
+            PartitionReader(loop.cluster, loop.topics.policies) as reader,
+            closing(gymnasium.make_vec("CartPole-v1", 20)) as fresh,
+        ):
+            score = cache(lambda ref: statistics.fmean(greedy_returns(Policy(policies.fetch(reader, ref)), fresh, 0)))
+            return np.array([(one.steps, score(one.latest), score(one.live)) for one in records.values()]).T
 
 
 def fleet():
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
     grid = figure.subplots(_SEEDS, 2, sharex=True, sharey=True)
-    for column, (strategy, colour) in enumerate([("immediate", "#c2410c"), ("guarded", "#0b6bcb")]):
+    for column, strategy in enumerate(["immediate", "guarded"]):
         for seed in range(_SEEDS):
-            means, changes, last = fleet_returns(strategy, seed)
-            grid[seed, column].plot(np.arange(len(means)) * _BIN_STEPS / 1000, means, color=colour, linewidth=1)
-            grid[seed, column].spines[["top", "right"]].set_visible(False)
-            grid[seed, 0].set(ylabel=f"return, seed {seed}", ylim=(0, 520))
-            after = means[(means >= 450).argmax() :]
+            steps, newest, live = greedy_by_step(strategy, seed)
+            axes = grid[seed, column]
+            axes.plot(steps / 1000, newest, ".", color="#c2410c", label="the newest version")
+            axes.plot(steps / 1000, live, color="#0b6bcb", drawstyle="steps-mid", label="what the fleet runs")
+            axes.spines[["top", "right"]].set_visible(False)
+            grid[seed, 0].set(ylabel=f"greedy return, seed {seed}", ylim=(0, 520))
+            after = slice((live >= 475).argmax() if live.max() >= 475 else -1, None)
             yield (
-                f"{strategy}, seed {seed}: 450 after {(len(means) - len(after)) * _BIN_STEPS:,} steps; from then on, "
-                f"mean {after.mean():.0f}, lowest {after.min():.0f}, {(after < 400).mean():.0%} of stretches below "
-                f"400; the last live version {last:.0f}; {dict(changes)}"
+                f"{strategy}, seed {seed}: the live version's best is {live.max():.0f}; from {steps[after][0]:,.0f} "
+                f"on, its lowest is {live[after].min():.0f}, and {(live[after] < 400).mean():.0%} are below 400; "
+                f"the newest version's lowest {newest[after].min():.0f}, and {(newest[after] < 400).mean():.0%}"
             )
         grid[0, column].set_title(strategy)
         grid[-1, column].set_xlabel("thousands of steps")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(CURVES / "guarded.png", dpi=90)
 
 
