@@ -1,4 +1,4 @@
-"""Seeded faults against a real loop. `make chaos` runs 100; the test suite runs one of each kind."""
+"""Seeded faults against a real loop. `make chaos` runs 100; `make test-long` runs one of each kind."""
 
 import argparse
 import os

@@ -8,6 +8,7 @@ from tests.support.loop import Loop
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the full disk needs prlimit")
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_one_fault_of_every_kind_loses_and_doubles_nothing(own_broker, tmp_path):
     with Loop(tmp_path, own_broker.bootstrap_servers) as loop:
         chaos = Chaos(loop, own_broker, seed=1)

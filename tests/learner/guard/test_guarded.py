@@ -124,7 +124,7 @@ def test_a_shift_in_reward_holds_promotion_across_a_restart_until_an_operator_re
     doors.until(lambda status: status.canary.get("episodes", 0) > 100, "a canary")
     doors.pay, doors.otherwise = 100.0, 10.0
     [alert] = doors.until(lambda status: status.alerts, "the alert").alerts
-    assert "the mean return went from 2 to" in alert
+    assert "under an unchanged version, so promotion is held" in alert
     wait_until(lambda: history(loop, "held"), "the record")
 
     loop.kill()
