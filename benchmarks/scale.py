@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,9 @@ import psutil
 
 from benchmarks.measuring import spread
 from headrace_learner.alerts import Alerts
+from headrace_learner.ranks.calls import Calls
+from headrace_learner.ranks.group import Group
+from headrace_learner.ranks.share import Share
 from headrace_learner.settings_file import load_settings
 from headrace_learner.training.host import Host
 from headrace_learner.training.learner import Learner
@@ -32,7 +36,9 @@ def peak_mb(pid):
 def resume(config):
     imported_bytes, started = psutil.Process().memory_info().rss, time.perf_counter()
     settings = load_settings(Path(config))
-    with Learner(settings, Host.of(Path(config), settings, Alerts())) as learner:
+    host = Host.of(Path(config), settings, Alerts())
+    calls = Calls(Group(), Share(Path(config), settings, Group(), host.alerts, threading.Event()))
+    with Learner(settings, host, calls) as learner:
         updates = learner.trainer.updates
         while learner.trainer.updates == updates:
             learner.step()

@@ -10,7 +10,7 @@ from headrace_cli.output import Json, report, timestamp
 from headrace_schemas.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace_learner.checkpoints.manifest import Checkpoint
+    from headrace_learner.checkpoints.manifest import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -51,22 +51,22 @@ def restore(
         raise HeadraceError("give either a checkpoint's id or --episode")
     settings, cluster = load(config)
 
-    def require_in_reach(chosen: "Checkpoint") -> None:
-        if not chosen.summary.totals.agrees_with(policies.orders(cluster, settings.topics).exclusions):
+    def require_in_reach(chosen: "Summary") -> None:
+        if not chosen.totals.agrees_with(policies.orders(cluster, settings.topics).exclusions):
             raise HeadraceError(
-                f"checkpoint {chosen.summary.id} differs from what `headrace forget` covers now, so no learner "
+                f"checkpoint {chosen.id} differs from what `headrace forget` covers now, so no learner "
                 "resumes from it. Pick an earlier one."
             )
         topic = settings.topics.transitions
         earliest = {partition: low for partition, (low, _) in partition_bounds(cluster, topic).items()}
-        if not chosen.summary.reaches(describe_topic(cluster.admin(), topic).id, earliest):
+        if not chosen.reaches(describe_topic(cluster.admin(), topic).id, earliest):
             raise HeadraceError(
-                f"{topic} no longer holds all the steps since checkpoint {chosen.summary.id}, so some may be "
+                f"{topic} no longer holds all the steps since checkpoint {chosen.id}, so some may be "
                 "lost. Pick a later one, or pass --force."
             )
 
     restored = catalog.restore(settings, checkpoint, episode, (lambda _: None) if force else require_in_reach)
-    report({"id": str(restored.summary.id), **_facts(restored)}, as_json)
+    report({"id": str(restored.id), **_facts(restored)}, as_json)
 
 
 def _survey(config: Config, deep: bool) -> dict[str, Any]:
@@ -76,14 +76,18 @@ def _survey(config: Config, deep: bool) -> dict[str, Any]:
     unreachable: list[str] = []
     found = catalog.copies(locations(load(config)[0]), lambda error: unreachable.append(str(error)))
     rows = [
-        {"id": str(copy.id), **_facts(checkpoint), "location": str(copy.location), "problem": problem}
+        {
+            "id": str(copy.id),
+            **_facts(checkpoint.summary if checkpoint else None),
+            "location": str(copy.location),
+            "problem": problem,
+        }
         for copy, checkpoint, problem in catalog.examine(found, deep)
     ]
     return {"unreachable": unreachable, "checkpoints": rows}
 
 
-def _facts(checkpoint: "Checkpoint | None") -> dict[str, Any]:
-    summary = checkpoint.summary if checkpoint else None
+def _facts(summary: "Summary | None") -> dict[str, Any]:
     return {
         "taken": summary and timestamp(summary.created_at),
         **{key: summary and getattr(summary.progress, key) for key in ("steps", "episodes", "updates")},

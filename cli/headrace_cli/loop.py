@@ -56,16 +56,16 @@ def learn(
     profile: Annotated[bool, typer.Option("--profile", help="At the end, say where the time went.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run the learner. It creates the topics and a first version, and resumes by itself."""
+    """Run the learner. It creates the topics and a first version, and resumes by itself. Torchrun can start several."""
     from headrace_cli.reports import profile_of, status_document
     from headrace_infra.processes import stop_on_signals
 
     with stop_on_signals() as stop:
         load(config)  # A mistake in the file is reported before torch has taken seconds to load.
-        from headrace_learner.training.service import Service
+        from headrace_learner.training.service import run_learner
 
         joiner = [sys.executable, "-m", "headrace_cli", "join", str(config), "--quiet", *["--until-idle"] * until_idle]
-        status = Service(config, until_idle, max_episodes, joiner if join else None).run(stop)
+        status = run_learner(config, stop, until_idle, max_episodes, joiner if join else None)
     if status:
         report(status_document(status) | ({"profile": profile_of(status)} if profile else {}), as_json)
 

@@ -112,15 +112,15 @@ def reproduce(
 
     line = lineage(cluster, settings, version, from_seed)
     trainer = rebuild(cluster, settings, config.parent, line, output.absolute().parent)
-    onnx = OnnxExporter(trainer.assembly, settings.name).export(trainer.progress, version=version)
+    onnx = OnnxExporter(trainer.assembly, settings.name).export(trainer.overall, version=version)
     if hashlib.sha256(onnx).hexdigest() != line.version.sha256:
         raise HeadraceError(
             f"the rebuilt model differs from version {version}. Rebuilds match only with the same torch "
             "release, kind of processor and plug-in code as the learner had."
         )
-    source: dict[str, Any] = {"version": version, "checkpoint": str(line.start[1].summary.id) if line.start else None}
+    source: dict[str, Any] = {"version": version, "checkpoint": str(line.start[0].summary.id) if line.start else None}
     source["rounds"] = sum(len(stretch.rounds) for stretch in line.stretches)
-    _write(onnx, source, trainer.progress, trainer.spaces, output, as_json)
+    _write(onnx, source, trainer.overall, trainer.spaces, output, as_json)
 
 
 def _write(onnx: bytes, source: dict[str, Any], counts: object, spaces: object, output: Path, as_json: bool) -> None:

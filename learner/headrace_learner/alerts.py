@@ -14,6 +14,8 @@ class Alerts:
 
     def __init__(self) -> None:
         self._active: dict[str, tuple[str, float]] = {}
+        self.others: dict[str, str] = {}
+        """Those of other ranks, which log their own."""
 
     def set(self, key: str, message: str) -> None:
         """A condition, which lasts until it is cleared."""
@@ -40,9 +42,14 @@ class Alerts:
         self.set(key, str(message)) if message else self.clear(key)
 
     @property
+    def active(self) -> dict[str, str]:
+        now = time.monotonic()
+        return {key: message for key, (message, until) in list(self._active.items()) if until > now} | self.others
+
+    @property
     def keys(self) -> list[str]:
-        return [key for key, (_, until) in list(self._active.items()) if until > time.monotonic()]
+        return list(self.active)
 
     @property
     def messages(self) -> tuple[str, ...]:
-        return tuple(message for message, until in list(self._active.values()) if until > time.monotonic())
+        return tuple(self.active.values())

@@ -79,6 +79,9 @@ class Manifest(Struct, frozen=True):
     offsets: tuple[PartitionOffset, ...] = ()
     exclusions: tuple[int, ...] = ()
 
+    def is_under(self, exclusions: tuple[Exclusion, ...]) -> bool:
+        return self.exclusions == tuple(one.number for one in exclusions)
+
     def trained_on(self, exclusions: tuple[Exclusion, ...]) -> list[int]:
         """The numbers of those whose steps it may have trained on."""
         others = (one for one in exclusions if self.steps and one.number not in self.exclusions)
@@ -132,6 +135,7 @@ class JournalBranch(Struct, frozen=True):
     created_at: int
     reward_function: str | None = None
     exclusions: tuple[Exclusion, ...] = ()
+    ranks: int = 1
 
 
 class JournalRound(Struct, frozen=True):

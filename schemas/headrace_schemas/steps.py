@@ -35,6 +35,7 @@ SCALARS = {
     "terminated": "B",
     "truncated": "B",
 }
+SCALAR_DTYPE = np.dtype([(name, "<" + code) for name, code in SCALARS.items()])
 MASKS = ("mask", "next_mask")
 OBSERVATIONS = ("observation", "next_observation")
 
@@ -60,7 +61,7 @@ def observation_dtype(spaces: Spaces) -> np.dtype[Any]:
 
 @cache
 def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
-    fields: list[tuple[Any, ...]] = [(name, "<" + code) for name, code in SCALARS.items()]
+    fields: list[tuple[Any, ...]] = list(SCALAR_DTYPE.descr)
     fields += [(name, action_dtype(spaces)) for name in ("action", "applied")]
     fields += [(name, "B", (mask_bytes(spaces),)) for name in MASKS if spaces.discrete]
     return np.dtype(fields + [(name, observation_dtype(spaces)) for name in OBSERVATIONS])
@@ -74,6 +75,11 @@ def opaque(rows: Steps, field: str) -> Steps:
 @cache
 def _opaque_dtype(dtype: np.dtype[np.void]) -> np.dtype[np.void]:
     return np.dtype([(name, f"V{dtype[name].itemsize}") for name in dtype.names or ()])
+
+
+def scalars_of(steps: Steps) -> bytes:
+    """Rows of `SCALAR_DTYPE`."""
+    return steps.view(np.uint8).reshape(-1, steps.itemsize)[:, : SCALAR_DTYPE.itemsize].tobytes()
 
 
 def column(rows: Steps, field: str) -> NDArray[Any]:

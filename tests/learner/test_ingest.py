@@ -52,7 +52,7 @@ class Rig:
         wait_until(stepped, lambda: f"ingest: {self.store.totals}")
 
     def stores(self, steps):
-        self.run_until(lambda totals: totals.head.steps >= steps and not self.ingest.lag(ask_broker=True))
+        self.run_until(lambda totals: totals.head.steps >= steps and not self.ingest.reach(ask_broker=True).lag)
         assert self.store.totals.head.steps == steps
 
     def alerted(self, text):

@@ -70,6 +70,9 @@ class Loop:
     def settings(self):
         return load_settings(self.config)
 
+    def on_exit(self, callback):
+        self._stack.callback(callback)
+
     def spawn(self, name, command):
         child = Child(list(map(str, command)), self.folder / f"{name}.log")
         self._stack.callback(child.stop, 0)

@@ -15,6 +15,7 @@ from headrace_learner.algorithms.dqn import DQN
 from headrace_learner.algorithms.inputs import Inputs
 from headrace_learner.algorithms.kernels import EAGER
 from headrace_learner.algorithms.kit import BEHAVIOUR, Algorithm, Kit
+from headrace_learner.algorithms.optimiser import Average
 from headrace_learner.algorithms.policy import BoxPolicy, DiscretePolicy
 from headrace_learner.algorithms.sac import SAC
 from headrace_learner.settings import Recipe
@@ -28,9 +29,16 @@ _LEAST_SHARE = 0.1
 
 
 class Assembly:
-    def __init__(self, spaces: Spaces, recipe: Recipe, device: torch.device = _CPU, kernel: str = EAGER) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        recipe: Recipe,
+        device: torch.device = _CPU,
+        kernel: str = EAGER,
+        average: Average | None = None,
+    ) -> None:
         self.spaces, self.settings, self.device = spaces, recipe.for_spaces(spaces).algorithm, device
-        kit = Kit(spaces, self.settings, device, kernel)
+        kit = Kit(spaces, self.settings, device, kernel, average)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             self.algorithm = _build(kit)

@@ -11,7 +11,7 @@ from headrace_learner.algorithms.batches import Batches
 from headrace_learner.algorithms.encoders import Encoder
 from headrace_learner.algorithms.kernels import CUDA_GRAPH, CudaGraphed, Update
 from headrace_learner.algorithms.networks import hidden_layers
-from headrace_learner.algorithms.optimiser import Optimiser, Target
+from headrace_learner.algorithms.optimiser import Average, Optimiser, Target
 from headrace_learner.settings import AlgorithmSettings
 from headrace_schemas.spaces import Spaces
 
@@ -34,7 +34,15 @@ class Algorithm(Protocol):
 
 
 class Kit:
-    def __init__(self, spaces: Spaces, settings: AlgorithmSettings, device: torch.device, kernel: str) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        settings: AlgorithmSettings,
+        device: torch.device,
+        kernel: str,
+        average: Average | None = None,
+    ) -> None:
+        self._average = average
         self.spaces, self.settings, self.device, self._kernel = spaces, settings, device, kernel
         self.state: dict[str, Tensor] = {}
         """The live tensors that training changes. Copy into them to restore."""
@@ -52,7 +60,7 @@ class Kit:
     def optimiser(self, name: str, module: nn.Module, learning_rate: float | None = None) -> Optimiser:
         """Moves `module` to the device. No parameter may belong to two optimisers."""
         rate = self.settings.learning_rate if learning_rate is None else learning_rate
-        optimiser = Optimiser(module.to(self.device).eval(), rate, self.settings.weight_decay)
+        optimiser = Optimiser(module.to(self.device).eval(), rate, self.settings.weight_decay, self._average)
         self._trained.append(module)
         self._keep_all(name, optimiser.state())
         return optimiser

@@ -5,13 +5,16 @@ CUDA graph. On small networks that overhead is most of an update.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headrace_schemas.errors import HeadraceError
+
+# From one rank's gradient to that of all.
+Average = Callable[[Tensor], Tensor]
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
@@ -35,8 +38,11 @@ class _Flat:
 
 
 class Optimiser(_Flat):
-    def __init__(self, module: nn.Module, learning_rate: float, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self, module: nn.Module, learning_rate: float, weight_decay: float = 0.0, average: Average | None = None
+    ) -> None:
         super().__init__(module)
+        self._average = average
         self._settings: dict[str, Any] = _ADAM | {"lr": learning_rate, "weight_decay": weight_decay}
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self._steps = self.weights.new_zeros(())
@@ -48,6 +54,8 @@ class Optimiser(_Flat):
         """Lower a loss. Or give outputs and the loss's gradients for them, which saves the loss's own graph."""
         parts = torch.autograd.grad(outputs, self._parameters, gradients, materialize_grads=True)
         gradient = torch.cat([part.flatten() for part in parts])
+        if self._average:
+            gradient = self._average(gradient)
         self._steps.add_(1)
         torch._fused_adamw_(
             [self.weights], [gradient], [self._mean], [self._square], [], [self._steps], **self._settings

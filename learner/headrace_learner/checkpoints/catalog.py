@@ -3,14 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 from msgspec.structs import replace
 
 from headrace_infra.folders import private_dir
 from headrace_learner.checkpoints.location import Location, LocationError, locations
-from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref
+from headrace_learner.checkpoints.manifest import Checkpoint, CheckpointId, Ref, Summary
+from headrace_learner.checkpoints.parts import Part, whole
 from headrace_learner.settings import Settings
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import now_micros
@@ -42,12 +45,12 @@ def lock_loop(settings: Settings) -> BaseFileLock:
 
 
 def copies(places: list[Location], unreachable: Callable[[LocationError], None]) -> list[Copy]:
-    """Newest first, and for one checkpoint in the order of `places`."""
-    answers: dict[Location, list[CheckpointId] | LocationError] = {}
+    """Of every rank's parts. Newest first, and for one checkpoint in the order of `places`."""
+    answers: dict[Location, list[Copy] | LocationError] = {}
 
     def ask(location: Location) -> None:
         try:
-            answers[location] = location.ids()
+            answers[location] = [Copy(name, own) for own in location.of_all_ranks() for name in own.ids()]
         except LocationError as error:
             answers[location] = error
 
@@ -61,8 +64,41 @@ def copies(places: list[Location], unreachable: Callable[[LocationError], None])
         if isinstance(answer, LocationError):
             unreachable(answer)
         else:
-            found += [Copy(name, location) for name in answer]
+            found += answer
     return sorted(found, key=lambda copy: copy.id, reverse=True)
+
+
+def complete(found: list[Copy]) -> dict[CheckpointId, list[list[Copy]]]:
+    """The checkpoints that have every rank's part, with the copies of each part. A crash can leave others."""
+    checkpoints = {}
+    for name, group in groupby(found, lambda copy: copy.id):
+        same = list(group)
+        ranks = same[0].location.seat.ranks
+        by_rank = [[copy for copy in same if copy.location.seat == (rank, ranks)] for rank in range(ranks)]
+        if all(by_rank):
+            checkpoints[name] = by_rank
+    return checkpoints
+
+
+def readable(by_rank: list[list[Copy]], deep: bool) -> list[Part]:
+    """The first sound copy of each part. Raises `MalformedError` if a part has none."""
+    parts = []
+    for same in by_rank:
+        problem: str | None = f"checkpoint {same[0].id} has been pruned"
+        for copy, checkpoint, problem in examine(same, deep):
+            if checkpoint and not problem:
+                parts.append(Part(copy.location, checkpoint))
+                break
+        else:
+            raise MalformedError(problem)
+    return parts
+
+
+def summaries(found: list[Copy]) -> Iterator[Summary]:
+    """Of whole checkpoints whose manifests can be read."""
+    for by_rank in complete(found).values():
+        with suppress(MalformedError):
+            yield whole([part.summary for part in readable(by_rank, deep=False)])
 
 
 def examine(found: list[Copy], deep: bool) -> Iterator[Finding]:
@@ -85,9 +121,7 @@ def examine(found: list[Copy], deep: bool) -> Iterator[Finding]:
         yield Finding(copy, checkpoint, problem)
 
 
-def restore(
-    settings: Settings, name: str | None, episode: int | None, approve: Callable[[Checkpoint], None]
-) -> Checkpoint:
+def restore(settings: Settings, name: str | None, episode: int | None, approve: Callable[[Summary], None]) -> Summary:
     """Make a copy of an older checkpoint the newest, so that the next start resumes from it.
 
     It is the one called `name`, or else the latest by which at most `episode` episodes had ended.
@@ -97,29 +131,34 @@ def restore(
         # With a location out of reach, a newer checkpoint there would later undo the rollback.
         found = copies(locations(settings), _refuse)
         chosen = _choose(found, name, episode)
-        findings = list(examine([copy for copy in found if copy.id == chosen], deep=True))
-        good = [(copy.location, checkpoint) for copy, checkpoint, problem in findings if checkpoint and not problem]
-        if not good:
-            raise HeadraceError(f"checkpoint {chosen} is damaged everywhere: {findings[0].problem}")
-        approve(good[0][1])
-        new = CheckpointId(found[0].id.branch, found[0].id.number + 1)
-        version = max(held.summary.version for _, held, _ in examine(found, deep=False) if held)
-        for location, checkpoint in good:
-            summary = replace(
-                checkpoint.summary, id=new, restored_from=chosen, created_at=now_micros(), version=version
-            )
-            location.write(checkpoint := replace(checkpoint, summary=summary))
-        return checkpoint
+        by_rank = [list(examine(same, deep=True)) for same in complete(found)[chosen]]
+        good = [
+            [Part(one.copy.location, one.checkpoint) for one in same if one.checkpoint and not one.problem]
+            for same in by_rank
+        ]
+        if not all(good):
+            raise HeadraceError(f"checkpoint {chosen} is damaged everywhere: {by_rank[good.index([])][0].problem}")
+        approve(summary := whole([same[0].summary for same in good]))
+        changes: dict[str, Any] = {
+            "id": CheckpointId(found[0].id.branch, found[0].id.number + 1),
+            "restored_from": chosen,
+            "created_at": now_micros(),
+            "version": max(held.summary.version for _, held, _ in examine(found, deep=False) if held),
+        }
+        for location, checkpoint in (part for same in good for part in same):
+            location.write(replace(checkpoint, summary=replace(checkpoint.summary, **changes)))
+        return replace(summary, **changes)
     finally:
         lock.release()
 
 
 def _choose(found: list[Copy], name: str | None, episode: int | None) -> CheckpointId:
-    for copy, checkpoint, _ in examine(found, deep=False):
-        if str(copy.id) == name or (
-            episode is not None and checkpoint and checkpoint.summary.progress.episodes <= episode
-        ):
-            return copy.id
+    if episode is None:
+        fitting = (known for known in complete(found) if str(known) == name)
+    else:
+        fitting = (summary.id for summary in summaries(found) if summary.progress.episodes <= episode)
+    if chosen := next(fitting, None):
+        return chosen
     wanted = f"called {name}" if episode is None else f"at or before episode {episode}"
     raise HeadraceError(f"there is no checkpoint {wanted}; `headrace checkpoints list` shows them")
 

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints import contents
 from headrace_learner.checkpoints.location import Location, locations
-from headrace_learner.checkpoints.manifest import Summary
+from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.writer import Capture, Writer
+from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore, StoreError
 from headrace_learner.settings import Settings
 from headrace_learner.training.snapshot import Snapshot
@@ -26,16 +27,18 @@ _SILENT_SECONDS = 30.0
 class Keeper:
     """Each location has its own thread, so one that fails or hangs delays no other."""
 
-    def __init__(self, settings: Settings, store: ReplayStore, alerts: Alerts, resumed: Summary | None) -> None:
+    def __init__(
+        self, settings: Settings, store: ReplayStore, alerts: Alerts, resumed: Summary | None, seat: Seat = ALONE
+    ) -> None:
         self._settings, self._store, self._alerts = settings.checkpoints, store, alerts
         alerts.forget("checkpoints ")  # A failing mirror may have been taken out of the settings.
         self._coordinator = Worker(0)
         self._places = {
             location: (Writer(location, store, self._settings), Worker(_RETRY_SECONDS))
-            for location in locations(settings)
+            for location in (place.of_rank(seat) for place in locations(settings))
         }
         self._taken_at = time.monotonic()
-        self._episodes = resumed.progress.episodes if resumed else 0
+        self._episodes = self._episodes_now = resumed.progress.episodes if resumed else 0
         self._closed = False
         self._damage: DamagedStoreError | None = None
         self.newest = resumed
@@ -43,8 +46,8 @@ class Keeper:
         for location, (_, worker) in self._places.items():
             worker.give(partial(self._use, location, None))
 
-    def due(self, episodes: int) -> bool:
-        """Call often: it also reports what the background threads cannot."""
+    def check(self) -> None:
+        """Call often: it reports what the background threads cannot."""
         if self._damage:
             raise self._damage
         for location in self._places:
@@ -53,15 +56,30 @@ class Keeper:
                 self._alerts.set(key, f"{location} does not answer, and gets no checkpoints until it does")
             else:
                 self._alerts.clear(key)
+
+    def due(self, episodes: int) -> bool:
+        """`episodes` are those of all ranks."""
+        self._episodes_now = episodes
         by_time = time.monotonic() - self._taken_at >= self._settings.interval_seconds
         every = self._settings.interval_episodes
         by_episodes = every is not None and episodes // every > self._episodes // every
         return (by_time or by_episodes) and self._coordinator.wait(0)
 
-    def take(self, summary: Summary, snapshot: Snapshot, journal_safe: Callable[[float], bool]) -> None:
+    def take(
+        self,
+        summary: Summary,
+        snapshot: Snapshot,
+        journal_safe: Callable[[float], bool],
+        protected: Sequence[CheckpointId] = (),
+    ) -> None:
         """Call on the thread that writes the store. A checkpoint waits for the journal that explains it."""
-        self._taken_at, self._episodes = time.monotonic(), summary.progress.episodes
-        self._coordinator.give(partial(self._dispatch, summary, snapshot, self._store.marks_now(), journal_safe))
+        self._taken_at, self._episodes = time.monotonic(), max(summary.progress.episodes, self._episodes_now)
+        capture = Capture(summary, snapshot, [], protected)
+        self._coordinator.give(partial(self._dispatch, capture, self._store.marks_now(), journal_safe))
+
+    def held(self) -> list[list[CheckpointId]]:
+        """In each location."""
+        return [list(writer.known) for writer, _ in self._places.values()]
 
     def repair_from(self, earliest: dict[int, int]) -> int | None:
         """When the oldest checkpoint was taken from whose offsets on the topic still holds everything."""
@@ -87,17 +105,13 @@ class Keeper:
         self._coordinator.wait(None)
 
     def _dispatch(
-        self,
-        summary: Summary,
-        snapshot: Snapshot,
-        read_marks: Callable[[], dict[bytes, bytes]],
-        journal_safe: Callable[[float], bool],
+        self, capture: Capture, read_marks: Callable[[], dict[bytes, bytes]], journal_safe: Callable[[float], bool]
     ) -> bool:
         if not journal_safe(_JOURNAL_SECONDS):
             time.sleep(_JOURNAL_SECONDS / 10)  # A publisher that has failed answers at once.
             return False
         try:
-            capture = Capture(summary, snapshot, contents.encode_marks(read_marks()))
+            capture = capture._replace(marks=contents.encode_marks(read_marks()))
             for location, (_, worker) in self._places.items():
                 worker.give(partial(self._use, location, capture))
             self._store.sync()

@@ -13,10 +13,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from headrace_infra.folders import private_dir, write_private
 from headrace_learner.checkpoints.manifest import FORMAT, Checkpoint, CheckpointId, Ref
+from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.settings import Settings, redacted
 from headrace_schemas.errors import HeadraceError, MalformedError
 
-_SUFFIX = ".checkpoint"
+_SUFFIX, _RANK = ".checkpoint", "rank"
 
 
 class LocationError(HeadraceError):
@@ -37,10 +38,10 @@ def locations(settings: Settings) -> list["Location"]:
 
 
 class Location:
-    """Holds `<id>.checkpoint` files, and the objects that they name in `objects/`."""
+    """Holds `<id>.checkpoint` files, and the objects that they name in `objects/`. Ranks have one each, within."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, seat: Seat = ALONE) -> None:
+        self._url, self.seat = url, seat
         self._called_at: float | None = None
 
     def __str__(self) -> str:
@@ -51,6 +52,14 @@ class Location:
         """How long the call in progress has gone unanswered."""
         called_at = self._called_at
         return 0.0 if called_at is None else time.monotonic() - called_at
+
+    def of_rank(self, seat: Seat) -> "Location":
+        return self if seat == ALONE else Location(f"{self._url}/{seat.named(_RANK)}", seat)
+
+    def of_all_ranks(self) -> list["Location"]:
+        """Of any number of ranks that has written here."""
+        seats = filter(None, (Seat.of(name, _RANK) for name in self._list("")))
+        return list(map(self.of_rank, sorted({ALONE, *seats})))
 
     def ids(self) -> list[CheckpointId]:
         """Newest first."""
@@ -121,7 +130,9 @@ class Location:
             path = self._path(name)
             if isinstance(self._files, LocalFileSystem):
                 # fsspec neither restricts a file to its owner nor syncs it.
-                private_dir(Path(self._path("")))
+                own = Path(self._path(""))
+                private_dir(own if self.seat == ALONE else own.parent)
+                private_dir(own)
                 private_dir(Path(path).parent)
                 write_private(Path(path), data)
             else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.replay.blocks import Cursor, Totals
 from headrace_learner.training.snapshot import Progress
 from headrace_schemas.records import Position
@@ -55,6 +56,8 @@ class Summary(Struct, frozen=True):
     version: int
     """The highest policy version by then."""
     restored_from: CheckpointId | None = None
+    seat: Seat = ALONE
+    """Of the rank that took it. Its steps and counters are that rank's alone."""
 
     def reaches(self, topic_id: str | None, earliest: dict[int, int]) -> bool:
         """Whether a topic that starts at the offsets `earliest` holds everything since this checkpoint."""

@@ -2,16 +2,18 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
-from headrace_learner.checkpoints import contents
-from headrace_learner.checkpoints.catalog import Copy, copies, examine
+from headrace_learner.checkpoints import contents, parts
+from headrace_learner.checkpoints.catalog import Copy, complete, copies, examine, readable
 from headrace_learner.checkpoints.location import LocationError, locations
-from headrace_learner.checkpoints.manifest import Checkpoint, Summary
+from headrace_learner.checkpoints.manifest import CheckpointId, Summary
+from headrace_learner.checkpoints.parts import Part
+from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.replay.store import DamagedStoreError, ReplayStore
 from headrace_learner.settings import SHAPE_KEYS, Recipe, Settings
 from headrace_learner.settings_file import SettingsError, differences
@@ -34,23 +36,34 @@ class Recovered(NamedTuple):
     """Whether something was passed over because of what `headrace forget` covers, or no longer covers."""
 
 
-def store_path(settings: Settings) -> Path:
-    return settings.loop_dir / "store"
+def store_path(settings: Settings, seat: Seat = ALONE) -> Path:
+    return settings.loop_dir / seat.named("store")
 
 
-def set_aside(path: Path) -> None:
+def stores(settings: Settings) -> dict[Seat, Path]:
+    """Those on this machine."""
+    return {seat: path for path in sorted(settings.loop_dir.glob("store*")) if (seat := Seat.of(path.name, "store"))}
+
+
+def set_aside(path: Path) -> Path:
     """The last store that was replaced is kept for inspection."""
+    kept = path.with_suffix(".replaced")
     if path.exists():
-        kept = path.with_name("store.replaced")
         shutil.rmtree(kept, ignore_errors=True)
         path.rename(kept)
+    return kept
 
 
 def recover(
-    settings: Settings, spaces: Spaces, alerts: Alerts, exclusions: tuple[Exclusion, ...] | None = None
+    settings: Settings,
+    spaces: Spaces,
+    alerts: Alerts,
+    exclusions: tuple[Exclusion, ...] | None = None,
+    seat: Seat = ALONE,
+    at_most: CheckpointId | None = None,
 ) -> Recovered:
     """With no word on `exclusions`, as when Kafka has lost it, those that were last in force stay so."""
-    path = store_path(settings)
+    path = store_path(settings, seat)
     unreachable: list[LocationError] = []
     found = copies(locations(settings), unreachable.append)
     past_branch = found[0].id.branch if found else 0
@@ -58,23 +71,24 @@ def recover(
     try:
         exclusions = _last_in_force(store, found) if exclusions is None else exclusions
         repaired = not store.totals.agrees_with(exclusions)
-        for copy in found:
+        for name, needed in _candidates(found, seat, at_most):
             try:
-                checkpoint = copy.location.read(copy.id)
-                summary = checkpoint.summary
+                held = _read(needed, seat)
+                summary = parts.whole([part.summary for part in held])
                 _require_compatible(summary, settings, spaces)
                 if not summary.totals.agrees_with(exclusions):
                     repaired = True
                     continue
-                snapshot = contents.read_snapshot(copy.location, checkpoint)
-                if not (_covers(store, summary) and store.totals.agrees_with(exclusions)):
-                    _refill(path, copy, checkpoint, store.close)
+                if summary.seat == seat and _covers(store, summary) and store.totals.agrees_with(exclusions):
+                    snapshot = contents.read_snapshot(*held[0])
+                else:
+                    summary, snapshot = _refill(path, held, seat, store.close)
                     store = ReplayStore(path, spaces)
             except (MalformedError, LocationError) as error:
-                alerts.event("resume", f"skipped checkpoint {copy.id}: {error}")
+                alerts.event("resume", f"skipped checkpoint {name}: {error}")
                 unreachable += [error] if isinstance(error, LocationError) else []
                 continue
-            logger.info("resuming from checkpoint %s in %s (%s)", copy.id, copy.location, summary.position)
+            logger.info("resuming from checkpoint %s in %s (%s)", name, held[0].location, summary.position)
             return Recovered(_under(store, exclusions), summary, snapshot, past_branch, unreachable, repaired)
         if not store.totals.agrees_with(exclusions):
             if unreachable:
@@ -94,6 +108,21 @@ def recover(
     except BaseException:
         store.close()
         raise
+
+
+def _candidates(
+    found: list[Copy], seat: Seat, at_most: CheckpointId | None
+) -> Iterator[tuple[CheckpointId, list[list[Copy]]]]:
+    """Each copy of this rank's part. If there was another number of ranks, all the parts at once."""
+    for name, by_rank in complete(found).items():
+        if at_most is None or name <= at_most:
+            tries = [[[copy]] for copy in by_rank[seat.rank]] if len(by_rank) == seat.ranks else [by_rank]
+            yield from ((name, needed) for needed in tries)
+
+
+def _read(needed: list[list[Copy]], seat: Seat) -> list[Part]:
+    name, location = needed[0][0]
+    return [Part(location, location.read(name))] if location.seat == seat else readable(needed, deep=True)
 
 
 def _last_in_force(store: ReplayStore, found: list[Copy]) -> tuple[Exclusion, ...]:
@@ -137,14 +166,14 @@ def _covers(store: ReplayStore, summary: Summary) -> bool:
     )
 
 
-def _refill(path: Path, copy: Copy, checkpoint: Checkpoint, close_old: Callable[[], None]) -> None:
+def _refill(path: Path, held: list[Part], seat: Seat, close_old: Callable[[], None]) -> tuple[Summary, Snapshot]:
     """The old store is replaced only once the new one is whole."""
-    logger.warning("filling the store from checkpoint %s in %s", copy.id, copy.location)
-    partial = path.with_name("store.partial")
+    logger.warning("filling the store from checkpoint %s in %s", held[0].summary.id, held[0].location)
+    partial = path.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    with ReplayStore(partial, checkpoint.summary.spaces) as store:
-        blocks = contents.read_blocks(copy.location, checkpoint)
-        store.fill(blocks, contents.read_marks(copy.location, checkpoint), checkpoint.summary.totals)
+    with ReplayStore(partial, held[0].summary.spaces) as store:
+        filled = parts.fill(store, held, seat)
     close_old()
     set_aside(path)
     partial.rename(path)
+    return filled

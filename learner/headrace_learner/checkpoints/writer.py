@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ class Capture(NamedTuple):
     summary: Summary
     snapshot: Snapshot
     marks: list[bytes]
+    protected: Sequence[CheckpointId] = ()
+    """Older ones that must not be pruned."""
 
 
 class Writer:
@@ -70,7 +73,7 @@ class Writer:
         self._verified = dict.fromkeys(filter(set(checkpoint.refs).__contains__, self._verified))
         self._stamps = self._location.objects()
         if not self.retired:
-            self._prune(capture.summary.id)
+            self._prune({capture.summary.id, *capture.protected})
 
     def _choose_what_to_verify(self) -> None:
         """Objects that have been touched are read again, and so is one old one, for damage that leaves no trace."""
@@ -139,10 +142,10 @@ class Writer:
             self._verified[ref] = None
         return True
 
-    def _prune(self, written: CheckpointId) -> None:
+    def _prune(self, spared: set[CheckpointId]) -> None:
         damaged = self.survey()
         created_at = {name: checkpoint.summary.created_at for name, checkpoint in self.known.items()}
-        kept = to_keep(created_at, self._settings) | {written}
+        kept = to_keep(created_at, self._settings) | spared
         for name in [*damaged, *(self.known.keys() - kept)]:
             self._location.delete(name)
         self.known = {name: checkpoint for name, checkpoint in self.known.items() if name in kept}

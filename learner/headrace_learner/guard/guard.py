@@ -12,8 +12,8 @@ from headrace_learner.guard.evidence import Evidence
 from headrace_learner.guard.sequential import Trial, Verdict, terms_for
 from headrace_learner.guard.usual import UsualReturns
 from headrace_learner.guard.validator import Validator
-from headrace_learner.release.draft import Draft
-from headrace_learner.replay.store import ReplayStore
+from headrace_learner.ranks.team import Team
+from headrace_learner.release.draft import UNSENT, Draft
 from headrace_learner.settings import Settings
 from headrace_learner.watch.returns import ReturnWatch
 from headrace_schemas.arms import MAX_SHARE
@@ -37,14 +37,14 @@ class Guard:
     def __init__(
         self,
         settings: Settings,
-        store: ReplayStore,
+        team: Team,
         returns: ReturnWatch,
         alerts: Alerts,
         doubt: Callable[[], str | None],
     ) -> None:
         """`doubt` says why rewards cannot be trusted just now, if they cannot."""
-        self._settings, self._store, self._alerts, self._doubt = settings, store, alerts, doubt
-        self._evidence = Evidence(settings, store.spaces, returns.tally)
+        self._settings, self._team, self._alerts, self._doubt = settings, team, alerts, doubt
+        self._evidence = Evidence(settings, team.spaces, returns.tally)
         returns.listener = self._evidence.unread.append
         self._validator: Validator | None = None
         self._chosen_at = self._failures = self._scouted = 0
@@ -57,10 +57,10 @@ class Guard:
     def resume(self, draft: Draft, cluster: Cluster) -> None:
         """Call before ingest's first step."""
         self._evidence.usual = UsualReturns(draft.state.usual)
-        if (canary := draft.state.canary) and canary.topic_id == self._store.totals.topic_id:
+        if (canary := draft.state.canary) and canary.topic_id == self._team.totals.topic_id:
             self._evidence.start(canary, draft.rollout.candidate_share)
             with suppress(OffsetGoneError):
-                return self._evidence.catch_up(cluster, self._store.totals)
+                return self._evidence.catch_up(cluster, self._team.totals)
         return draft.cancel(GUARD, "Kafka no longer holds its evidence")
 
     def close(self) -> None:
@@ -130,7 +130,7 @@ class Guard:
         )
 
     def _prepare(self, draft: Draft, latest: Manifest | None) -> None:
-        rollout, stored = draft.rollout, self._store.totals.head.steps
+        rollout, stored = draft.rollout, self._team.totals.head.steps
         # With nothing live, no agent can act, so there are neither new steps to wait for nor returns to compare with.
         first = not (rollout.live.version or rollout.proven)
         if not latest:
@@ -141,7 +141,7 @@ class Guard:
                 self.activity = "waiting for a new version"
             elif not first and (known := len(self._evidence.usual)) < _LEAST_USUAL:
                 self.activity = f"waiting for episodes of the live version: {known} of {_LEAST_USUAL}"
-            elif rollout.latest.offset >= 0:
+            elif rollout.latest.offset != UNSENT:
                 self.chosen, self._chosen_at = rollout.latest, min(latest.steps, stored)
         if self.chosen and not self._validator:
             if not first and (fresh := stored - self._chosen_at) < (wanted := self._settings.rollout.validation_steps):
@@ -166,7 +166,7 @@ class Guard:
                 self._start(draft, chosen, result.summary, result)
 
     def _start(self, draft: Draft, chosen: VersionRef, reason: str, report: object) -> None:
-        state, options, totals = draft.state, self._settings.rollout, self._store.totals
+        state, options, totals = draft.state, self._settings.rollout, self._team.totals
         if len(self._evidence.usual) < _LEAST_USUAL:
             return
         debt = state.debt if draft.served else None
@@ -210,7 +210,11 @@ class Guard:
             return self.close()
         if self._validator is None:
             slow = trial.episodes >= _SCOUT_AFTER_EPISODES and trial.share < MAX_SHARE
-            if slow and rollout.latest.offset >= 0 and latest.version > max(self._scouted, rollout.candidate.version):
+            if (
+                slow
+                and rollout.latest.offset != UNSENT
+                and latest.version > max(self._scouted, rollout.candidate.version)
+            ):
                 self.chosen, self._scouted, self._chosen_at = rollout.latest, latest.version, latest.steps
                 self._validator = Validator(self._settings, rollout.latest, rollout.candidate)
         elif result := self._validator.result():

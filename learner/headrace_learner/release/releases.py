@@ -12,6 +12,7 @@ from opentelemetry.trace import SpanContext
 
 from headrace_infra.policies import PART_BYTES, Model, part_key
 from headrace_infra.telemetry import MAX_LINKS
+from headrace_learner.guard.guard import GUARD
 from headrace_learner.release.draft import UNSENT, Draft
 from headrace_learner.release.onnx_export import OnnxExporter, UnsoundError
 from headrace_learner.release.published import Published
@@ -46,7 +47,7 @@ class Releases:
         self._settings, self._trainer, self._exporter = settings, trainer, exporter
         self._publisher, self._steering, self._git_commit = publisher, steering, host.git_commit
         self._alerts, self._caught_up = host.alerts, caught_up
-        self._exclusions = tuple(exclusion.number for exclusion in exclusions)
+        self._exclusions = exclusions
         self.latest, self.version, self._state = published.latest, published.highest, published.state
         if past_version > published.highest:
             self.version = (past_version // _VERSION_GAP + 2) * _VERSION_GAP
@@ -55,7 +56,7 @@ class Releases:
         if published.emptied:
             self._first.remember(keeping=Keeping(first=self.version + 1, swept=self.version + 1))
         if not published.live_is_there:
-            self._first.cancel("guard", "Kafka has lost the live version")
+            self._first.cancel(GUARD, "Kafka has lost the live version")
             self._first.move(live=NO_VERSION, proven=False)
         steering.resume(self._first)
         self._steps, self._released_at, self._unsound_at = rollout.steps, -math.inf, -1
@@ -66,7 +67,7 @@ class Releases:
     @property
     def repairing(self) -> bool:
         """Whether the latest version was trained under other exclusions, and so must not be promoted."""
-        return self.latest is not None and self.latest.exclusions != self._exclusions
+        return self.latest is not None and not self.latest.is_under(self._exclusions)
 
     @property
     def behind(self) -> int:
@@ -118,7 +119,7 @@ class Releases:
             self.rounds.clear()
 
     def _new_version(self, position: Position, totals: Totals) -> Model | None:
-        if (progress := self._trainer.progress).updates == self._unsound_at:
+        if (progress := self._trainer.overall).updates == self._unsound_at:
             return None
         onnx = self._exporter.export(progress, version=self.version + 1)
         try:
@@ -143,6 +144,6 @@ class Releases:
             reward_function=progress.reward_function,
             git_commit=self._git_commit,
             offsets=totals.offsets,
-            exclusions=self._exclusions,
+            exclusions=tuple(exclusion.number for exclusion in self._exclusions),
         )
         return Model(self.latest, onnx)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import lz4.block
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.records import Exclusion, OffsetRange, PartitionOffset, reaches_no_further
@@ -51,6 +52,19 @@ class Totals(Struct, frozen=True):
     bookmarks: dict[int, Bookmark] = field(default_factory=dict)
     exclusions: tuple[Exclusion, ...] = ()
     excluded: int = 0
+
+    @classmethod
+    def of(cls, ranks: "list[Totals]") -> "Totals":
+        """Of all ranks' stores together. Its head only counts."""
+        if len(ranks) == 1:
+            return ranks[0]
+        counters = "episodes", "rejected", "duplicates", "missed", "excluded"
+        return replace(
+            ranks[0],
+            head=Cursor(sum(one.head.steps for one in ranks), sum(one.head.blocks for one in ranks)),
+            bookmarks={partition: mark for one in ranks for partition, mark in one.bookmarks.items()},
+            **{name: sum(getattr(one, name) for one in ranks) for name in counters},
+        )
 
     def agrees_with(self, exclusions: tuple[Exclusion, ...]) -> bool:
         """Whether the store would hold just the same, had it always been under these."""

@@ -6,15 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
-from opentelemetry.trace import SpanContext
 
 from headrace_infra import telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import TopicFacts, ask_about, describe_topic, facts_from
 from headrace_infra.reading import offset_of
 from headrace_learner.alerts import Alerts
+from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.replay.blocks import Bookmark, Entry
 from headrace_learner.replay.group_offsets import GroupOffsets
 from headrace_learner.replay.intake import Intake
@@ -37,7 +38,37 @@ class TopicReplacedError(HeadraceError):
     """The transitions topic is another one than at the start."""
 
 
+class Reach(NamedTuple):
+    """How far into the topic the store is."""
+
+    positions: dict[int, int]
+    lag: int
+    """Messages not yet stored."""
+    near_the_end: bool
+    """Whether all that Kafka held at the start has been stored."""
+    behind: int | None
+    """The log's time, in milliseconds, through which the partitions that lag are stored."""
+    newest: int
+
+    @classmethod
+    def of(cls, ranks: "list[Reach]") -> "Reach":
+        return cls(
+            {partition: offset for one in ranks for partition, offset in one.positions.items()},
+            sum(one.lag for one in ranks),
+            all(one.near_the_end for one in ranks),
+            min((one.behind for one in ranks if one.behind is not None), default=None),
+            max(one.newest for one in ranks),
+        )
+
+    @property
+    def clock(self) -> int:
+        """The log's time through which every partition is stored."""
+        return self.newest if self.behind is None else self.behind
+
+
 class Ingest:
+    """Reads the partitions that belong to `seat`."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -46,8 +77,9 @@ class Ingest:
         store: ReplayStore,
         alerts: Alerts,
         phases: Phases | None = None,
+        seat: Seat = ALONE,
     ) -> None:
-        self._phases = phases or Phases()
+        self._phases, self._seat, self._partitions = phases or Phases(), seat, 0
         self._cluster, self._topics, self._topic = cluster, topics, topics.transitions
         self._store, self._alerts = store, alerts
         self._intake = Intake(store.spaces, store.totals.exclusions)
@@ -77,7 +109,7 @@ class Ingest:
         self.positions: dict[int, int] = {}
         """The next offset of each partition. It can pass the store's, over transaction markers."""
         self.earliest: dict[int, int] = {}
-        self.spans: deque[SpanContext] = deque(maxlen=telemetry.MAX_LINKS)
+        self.spans: deque[str] = deque(maxlen=telemetry.MAX_LINKS)
         self.listener: Callable[[Entry], None] = lambda _: None
         """Is shown what has just been stored."""
         self._add_partitions(facts.partitions)
@@ -109,28 +141,25 @@ class Ingest:
             self._store_batch(batch)
         if event is not None:
             self._handle(event)
-        return self.lag() > 0
+        return self.reach().lag > 0
 
     def _await(self, seconds: float) -> Message | None:
         with self._phases("idle"):
             return self._consumer.poll(seconds)
 
-    def near_the_end(self) -> bool:
-        """Whether all that Kafka held at the start has been stored."""
-        return all(self.positions[partition] >= end for partition, end in self._first_ends.items())
-
-    def lag(self, ask_broker: bool = False) -> int:
-        """Messages not yet stored: as of the last fetch, unless the broker is asked."""
-        ends = {partition: self._bounds(partition, not ask_broker)[1] for partition in self.positions}
-        return sum(max(0, end - self.positions[partition]) for partition, end in ends.items())
-
-    def clock(self) -> int:
-        """The log's time, in milliseconds, through which every partition is stored."""
-        marks = self._store.totals.bookmarks
-        times = {partition: marks[partition].timestamp if partition in marks else 0 for partition in self.positions}
-        # One offset may be a transaction's marker.
-        behind = [time for number, time in times.items() if self._bounds(number, True)[1] > self.positions[number] + 1]
-        return min(behind, default=max(times.values()))
+    def reach(self, ask_broker: bool = False) -> Reach:
+        """As of the last fetch, unless the broker is asked."""
+        marks, positions = self._store.totals.bookmarks, self.positions
+        lags = {number: self._bounds(number, not ask_broker)[1] - offset for number, offset in positions.items()}
+        times = {number: marks[number].timestamp if number in marks else 0 for number in positions}
+        return Reach(
+            positions=dict(positions),
+            lag=sum(max(0, lag) for lag in lags.values()),
+            near_the_end=all(positions[number] >= end for number, end in self._first_ends.items()),
+            # One offset may be a transaction's marker.
+            behind=min((times[number] for number, lag in lags.items() if lag > 1), default=None),
+            newest=max(times.values(), default=0),
+        )
 
     def _store_batch(self, batch: dict[int, list[Message]]) -> None:
         messages = [message for group in batch.values() for message in group]
@@ -149,7 +178,7 @@ class Ingest:
             self._store.append([entry for entry, _ in results], seen.marks())
             self.positions |= {entry.source.partition: entry.source.end for entry, _ in results}
             if span.is_recording():
-                self.spans.append(span.get_span_context())
+                self.spans.append(telemetry.current_headers().get("traceparent", ""))
             with self._phases("watch"):
                 for entry, _ in results:
                     self.listener(entry)
@@ -185,13 +214,14 @@ class Ingest:
                 return
             self._alerts.clear("kafka")
             self._require_same_topic(facts)
-            if facts.partitions > len(self.positions):
+            if facts.partitions > self._partitions:
                 logger.info("%s has grown to %d partitions", self._topic, facts.partitions)
                 self._add_partitions(facts.partitions)
             self.earliest |= {
                 partition: low for partition in self.positions if (low := self._bounds(partition, True)[0]) >= 0
             }
-            self._group.commit(self.positions)
+            if self.positions:
+                self._group.commit(self.positions)
 
     def _require_same_topic(self, facts: TopicFacts) -> None:
         if facts.id != self._store.totals.topic_id:
@@ -200,8 +230,9 @@ class Ingest:
     def _add_partitions(self, count: int) -> None:
         with suppress(KafkaException):  # It only refreshes the client's view, and `_seek` reports an outage.
             self._consumer.list_topics(self._topic, timeout=TIMEOUT_SECONDS)
-        for partition in range(len(self.positions), count):
+        for partition in filter(self._seat.owns, range(self._partitions, count)):
             self._seek(partition)
+        self._partitions = count
 
     def _seek(self, partition: int) -> None:
         """Go to the stored offset, or say why that is impossible and go to the oldest that Kafka has."""

@@ -97,7 +97,7 @@ class ReplayStore:
     def fill(self, blocks: Iterable[Block], marks: dict[bytes, bytes], totals: Totals) -> None:
         """Copy a checkpoint's contents into an empty store."""
         for block in blocks:
-            self._write({_block_key(block.end.steps, block.end.blocks): pack(block)}, totals)
+            self._db.write({_block_key(block.end.steps, block.end.blocks): pack(block)})
         self._write({_MARK + key: mark for key, mark in marks.items()}, totals)
         self.sync()
 
@@ -131,7 +131,7 @@ class ReplayStore:
     @property
     def first_step(self) -> int:
         oldest = self.blocks_from(0, max_bytes=1)
-        return self.start_of(oldest[0]) if oldest else 0
+        return self.start_of(oldest[0]) if oldest else self.totals.head.steps
 
     def start_of(self, block: Block) -> int:
         """The number of a block's first step."""

@@ -12,7 +12,7 @@ from headrace_learner.settings import ReplaySettings
 from headrace_learner.shaping import Shaper
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
-from headrace_schemas.steps import Steps
+from headrace_schemas.steps import Steps, step_dtype
 
 _MAX_PAGE_STEPS = 4096
 # This much of the budget, but at most half, is left to the buffers of RocksDB, Kafka and checkpoints.
@@ -37,6 +37,7 @@ class WorkingSet:
         shaper: Shaper | None = None,
     ) -> None:
         self._settings, self._device, self._source = settings, device, source
+        self._blank = np.zeros(1, step_dtype(spaces))
         slot_bytes = StepTable.slot_bytes(spaces) + _PRIORITY_BYTES
         tensor_mb = max(settings.memory_mb / 2, settings.memory_mb - _BUFFER_MB)
         slots = min(settings.capacity, int(tensor_mb * 2**20 / slot_bytes))
@@ -79,6 +80,8 @@ class WorkingSet:
 
     def draw(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
         """Turn a matrix of uniform numbers, a row for each batch, into slots and importance weights."""
+        if self.end == self.first:
+            return self.draw_uniformly(fractions)
         old = range(self.first, self._ring_first)
         share = len(old) / (self.end - self.first)
         if not (self._rotation and self._rotation.turn(old, round(share * fractions.size))):
@@ -91,7 +94,9 @@ class WorkingSet:
         return torch.where(chosen, page_slots, slots), torch.where(chosen, 1.0, weights)
 
     def draw_uniformly(self, fractions: np.ndarray) -> tuple[Tensor, Tensor]:
-        """From the ring alone."""
+        """From the ring alone. A rank with no steps still goes through each update, on a blank one."""
+        if self.end == self.first:
+            self.table.write(self.end % self._ring, self._blank, newest=False)
         rows = (fractions * (self.end - self._ring_first)).astype(np.int64) + self._ring_first
         return self.table.tensor(rows % self._ring, np.int64), torch.ones(fractions.shape, device=self._device)
 
@@ -103,7 +108,7 @@ class WorkingSet:
         return slots, weights / weights.mean(1, keepdim=True)
 
     def prioritize(self, slots: Tensor, errors: Tensor) -> None:
-        if not self._tree:
+        if not self._tree or self.end == self.first:
             return
         slots = slots.flatten()
         priorities = to_fixed_point(errors.abs().flatten() ** self._settings.priority_exponent)

@@ -1,7 +1,6 @@
 """One run of the learner, on one branch and with one set of settings: a bounded `step`, and a clean `finish`."""
 
 import logging
-import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import Self
@@ -11,50 +10,43 @@ import torch
 from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
-from headrace_learner.checkpoints.keeper import Keeper
-from headrace_learner.checkpoints.location import LocationError
-from headrace_learner.checkpoints.manifest import CheckpointId, Summary
-from headrace_learner.checkpoints.recovery import recover
+from headrace_learner.checkpoints.manifest import CheckpointId
 from headrace_learner.guard.guard import Guard
 from headrace_learner.join.oversight import JoinWatch
+from headrace_learner.ranks.calls import Calls
+from headrace_learner.ranks.share import Opened
+from headrace_learner.ranks.team import Team
 from headrace_learner.release.onnx_export import OnnxExporter
 from headrace_learner.release.orders import Orders
 from headrace_learner.release.published import read_published
 from headrace_learner.release.publisher import Publisher
 from headrace_learner.release.releases import Releases
 from headrace_learner.release.steering import Steering
-from headrace_learner.replay.blocks import Cursor
-from headrace_learner.replay.ingest import Ingest
 from headrace_learner.settings import Settings
 from headrace_learner.training import devices
 from headrace_learner.training.host import Host
 from headrace_learner.training.rounds import Rounds
 from headrace_learner.training.statuses import LEAD_ROUNDS, Statuses
 from headrace_learner.training.topic_watch import TopicWatch
-from headrace_learner.training.trainer import Trainer
 from headrace_learner.watch.watch import Watch
 from headrace_schemas.records import JournalBranch, Manifest, now_micros
 
 logger = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 0.05
-_FETCH_SECONDS = 0.005
-# Under overload, ingest gets this long between rounds. Kafka holds the rest, and the lag shows it.
-_INGEST_SECONDS = 0.2
-
 
 class Learner:
-    """The caller holds the loop's lock."""
+    """Runs in rank 0. The caller holds the loop's lock."""
 
-    def __init__(self, settings: Settings, host: Host) -> None:
+    def __init__(self, settings: Settings, host: Host, calls: Calls) -> None:
         self._settings, self._alerts, self._heartbeat = settings, host.alerts, host.heartbeat
         with ExitStack() as stack:
+            self.team = stack.enter_context(closing(Team(calls, settings, host.alerts)))
             self._open(stack, host)
             self._resources = stack.pop_all()
 
     def _open(self, stack: ExitStack, host: Host) -> None:
         settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
-        spaces, device = settings.spaces.resolve(), devices.choose_device(settings.training)
+        team, spaces = self.team, self.team.spaces
         cluster = Cluster(kafka.bootstrap_servers)
         joining = settings.rewards.window_seconds is not None
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days, joining)
@@ -66,32 +58,24 @@ class Learner:
         self._joins = stack.enter_context(closing(JoinWatch(cluster, topics, self._alerts))) if joining else None
         latest = read_published(cluster, settings, spaces).latest
         control = policies.orders(cluster, topics)
-        self.store, resumed, snapshot, past_branch, unreachable, repaired = recover(
-            settings, spaces, self._alerts, control.exclusions if control.last_exclusion else None
-        )
-        stack.enter_context(self.store)
-        if (exclusions := self.store.totals.exclusions) and not control.last_exclusion:
+        opened = team.open(control.exclusions if control.last_exclusion else None)
+        resumed, exclusions = opened.resumed, opened.totals.exclusions
+        if exclusions and not control.last_exclusion:
             Orders(cluster, topics).reinstate(exclusions)
             self._alerts.event("control", f"{topics.control} was lost, with any pause and labels. Exclusions are kept.")
-        repaired |= bool(latest and latest.exclusions != tuple(exclusion.number for exclusion in exclusions))
-        if not resumed and latest and latest.updates and (unreachable or not repaired):
-            self._start_afresh(latest, unreachable)
-        self.trainer = Trainer(spaces, settings.recipe, device, self.store.rows)
-        if snapshot:
-            self.trainer.restore(snapshot)
-            if (old := snapshot.progress.reward_function) != (new := self.trainer.progress.reward_function):
-                logger.info("stored steps are relabelled, from %s to %s", old or "raw rewards", new or "raw rewards")
-        self._shaping_failures = 0
-        self._alerts.forget("shaping")
+        repaired = opened.repaired or (latest and not latest.is_under(exclusions))
+        if not resumed and latest and latest.updates and (opened.unreachable or not repaired):
+            self._start_afresh(latest, opened)
+        team.prepare(facts)
+        self.trainer = team.share.trainer
         exporter = OnnxExporter(self.trainer.assembly, settings.name)
-        self._ingest = Ingest(cluster, topics, facts, self.store, self._alerts, self.trainer.phases)
-        stack.callback(self._ingest.close)
-        self._watch = stack.enter_context(closing(Watch(settings, host, self.store, self._ingest, self.trainer)))
+        self._watch = stack.enter_context(closing(Watch(settings, host, team)))
 
         # All that can refuse these settings is done, so it is time to fence any other learner.
-        self._publisher = Publisher(cluster, topics, self._alerts, host.tenure, past_branch)
+        self._publisher = Publisher(cluster, topics, self._alerts, host.tenure, opened.past_branch)
         stack.callback(self._publisher.close)
-        branch, self._device = self._publisher.branch, devices.describe(device)
+        team.share.journal_barrier = self._publisher.barrier
+        branch, self._device = self._publisher.branch, devices.describe(self.trainer.device)
         self._publisher.journal(
             JournalBranch(
                 branch=branch,
@@ -106,10 +90,10 @@ class Learner:
                 created_at=now_micros(),
                 reward_function=self.trainer.progress.reward_function,
                 exclusions=exclusions,
+                ranks=team.ranks,
             )
         )
-        cursor = resumed.cursor if resumed else Cursor()
-        self.rounds = Rounds(self.trainer, self.store, cursor, branch, self._publisher.journal)
+        self.rounds = Rounds(team, branch, self._publisher.journal)
         # The learner that was fenced may have published since the first look.
         published, past_version = read_published(cluster, settings, spaces), resumed.version if resumed else 0
         self._steering = self._open_steering(stack, cluster)
@@ -125,36 +109,37 @@ class Learner:
             exclusions,
             self._caught_up,
         )
-        self._keeper = Keeper(settings, self.store, self._alerts, resumed)
-        stack.callback(self._keeper.close)
         self.statuses = Statuses(
-            *(settings, host, self._device, self.store, self._ingest, self.trainer, self.rounds),
-            *(self._publisher, self._releases, self._steering, self._keeper, self._watch, self._joins),
+            *(settings, host, self._device + f" × {team.ranks}" * (team.ranks > 1), team, self.rounds),
+            *(self._publisher, self._releases, self._steering, self._watch, self._joins),
         )
         self._checkpoints, self._saved_round = 0, 0
         rolled_back = bool(resumed and resumed.restored_from)
-        self._releases.step(self.rounds.position, self.store.totals, True, rolled_back)
-        if rolled_back:
-            self.checkpoint()  # So that the next start does not publish the rollback again.
-        logger.info("learning %r on %s, as branch %d", settings.name, self._device, branch)
+        self._releases.step(self.rounds.position, team.totals, True, rolled_back)
+        if rolled_back or (resumed and resumed.seat.ranks != team.ranks):
+            self.checkpoint()  # So that the next start neither publishes the rollback nor deals the steps again.
+        logger.info("learning %r on %s, as branch %d", settings.name, self.statuses.device, branch)
 
     def _open_steering(self, stack: ExitStack, cluster: Cluster) -> Steering:
         guard, doubt = None, self._joins.doubt if self._joins else lambda: None
         self._alerts.forget("guard ")
         if self._settings.rollout.strategy == "guarded":
-            guard = Guard(self._settings, self.store, self._watch.returns, self._alerts, doubt)
+            guard = Guard(self._settings, self.team, self._watch.returns, self._alerts, doubt)
             stack.callback(guard.close)
-        return stack.enter_context(closing(Steering(cluster, self._settings, guard, self.store.totals.exclusions)))
+        return stack.enter_context(closing(Steering(cluster, self._settings, guard, self.team.totals.exclusions)))
 
     def _caught_up(self) -> bool:
         """As nearly as a learner whose agents never pause can be."""
         behind = self.rounds.owed > LEAD_ROUNDS * self._settings.training.round_updates
-        return not behind and self.trainer.updates > 0 and self._ingest.near_the_end()
+        return not behind and self.trainer.updates > 0 and self.team.reach.near_the_end
 
-    def _start_afresh(self, latest: Manifest, unreachable: list[LocationError]) -> None:
+    def _start_afresh(self, latest: Manifest, opened: Opened) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
         # A disk that is not mounted yet, or a misspelt bucket, looks just like an empty mirror.
-        disk_lost = self._settings.checkpoints.mirrors and not self.store.totals.head.blocks
+        disk_lost, unreachable = (
+            self._settings.checkpoints.mirrors and not opened.totals.head.blocks,
+            opened.unreachable,
+        )
         if unreachable or disk_lost:
             raise UnavailableError(
                 f"there is no checkpoint at hand, and {unreachable[0] if unreachable else 'no mirror shows one'}\n"
@@ -176,81 +161,51 @@ class Learner:
         """Ingest a while, then run at most one round. With `hurry`, short rounds are not put off."""
         self._publisher.check()
         self._topic_watch.check()
-        rounds, before, phases = self.rounds, self.store.totals, self.trainer.phases
-        if ingest:
-            deadline = time.monotonic() + _INGEST_SECONDS
-            wait_seconds = 0.0 if rounds.due(hurry) else _IDLE_SECONDS
-            with phases("ingest"):
-                while self._ingest.step(wait_seconds) and time.monotonic() < deadline:
-                    wait_seconds = _FETCH_SECONDS
+        team, rounds, before, phases = self.team, self.rounds, self.team.totals, self.trainer.phases
+        team.ingest(wait=not rounds.due(hurry)) if ingest else team.look()
         due = rounds.due(hurry)
         with phases("watch"):
             self._look()
-            if due or self.store.totals is not before or self._heartbeat.due:
+            if due or team.totals != before or self._heartbeat.due:
                 self._heartbeat.send(self.statuses.now())
         if due:
-            rounds.run(self._ingest.spans)
-            self._ingest.spans.clear()
+            rounds.run()
             if rounds.span.trace_flags.sampled:
                 self._releases.rounds.append(rounds.span)
-            self._report_shaping()
         with phases("release"):
-            self._releases.step(rounds.position, self.store.totals)
-        if self._keeper.due(self.trainer.episodes) and rounds.position.round > self._saved_round:
+            self._releases.step(rounds.position, team.totals)
+        if team.share.keeper.due(self.trainer.overall.episodes) and rounds.position.round > self._saved_round:
             with phases("checkpoint"):
                 self.checkpoint()
 
     def _look(self, now: bool = False) -> None:
         self._watch.look(rollout.number if (rollout := self._publisher.rollout) else 0, now)
 
-    def _report_shaping(self) -> None:
-        if not (shaper := self.trainer.shaper):
-            return
-        # Reported as the count doubles, so that a steady trickle does not flood the log.
-        if shaper.failures > 2 * self._shaping_failures:
-            self._shaping_failures = shaper.failures
-            self._alerts.event(
-                "shaping",
-                f"rewards.function fails on at least {shaper.failures} steps, which are kept but not trained on: "
-                f"{shaper.problem}. Mend it and start the learner again, and they are relabelled.",
-            )
-
     def idle(self) -> bool:
         """Whether all that Kafka holds has been stored and trained on, and no validation is under way."""
-        if not self.rounds.caught_up or self._ingest.lag() or self._ingest.lag(ask_broker=True):
+        if not self.rounds.caught_up or self.team.reach.lag:
             return False
-        if self._publisher.releasing:
+        self.team.look(ask_broker=True)
+        if self.team.reach.lag or self._publisher.releasing:
             return False
-        self._releases.step(self.rounds.position, self.store.totals, now=True)
+        self._releases.step(self.rounds.position, self.team.totals, now=True)
         return not (self._publisher.releasing or self._steering.busy)
 
     def checkpoint(self) -> None:
-        """Training pauses only for the copy made here."""
-        self._checkpoints, self._saved_round = self._checkpoints + 1, self.rounds.position.round
-        snapshot = self.trainer.snapshot()
-        summary = Summary(
-            id=CheckpointId(self.rounds.position.branch, self._checkpoints),
-            created_at=now_micros(),
-            position=self.rounds.position,
-            spaces=self.trainer.spaces,
-            settings=self._settings.recipe.model_dump_json(),
-            progress=snapshot.progress,
-            cursor=self.rounds.cursor,
-            totals=self.store.totals,
-            version=self._releases.version,
-        )
-        self._keeper.take(summary, snapshot, self._publisher.barrier())
+        position = self.rounds.position
+        self._checkpoints, self._saved_round = self._checkpoints + 1, position.round
+        self.team.checkpoint(CheckpointId(position.branch, self._checkpoints), position, self._releases.version)
 
     def finish(self) -> None:
         """Publish the last weights, and take a checkpoint."""
         if safe := self._publisher.barrier()(TIMEOUT_SECONDS):
-            self._releases.step(self.rounds.position, self.store.totals, now=True)
+            self._releases.step(self.rounds.position, self.team.totals, now=True)
             safe = self._publisher.barrier()(TIMEOUT_SECONDS)
         if not safe:
             self._publisher.check()
             logger.error("Kafka has not taken the journal, so the next start resumes from an earlier checkpoint")
         elif self.rounds.position.round > self._saved_round:
             self.checkpoint()
-        self._keeper.finish(2 * TIMEOUT_SECONDS if safe else 0)
+        self.team.finish(2 * TIMEOUT_SECONDS if safe else 0)
         self._look(now=True)
         self._heartbeat.send(self.statuses.now(last=True))

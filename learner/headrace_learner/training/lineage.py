@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from typing import NamedTuple
 
 from headrace_infra.kafka import Cluster
 from headrace_infra.reading import PartitionReader
 from headrace_learner.checkpoints import catalog
-from headrace_learner.checkpoints.location import Location, locations
-from headrace_learner.checkpoints.manifest import Checkpoint, Summary
+from headrace_learner.checkpoints.location import locations
+from headrace_learner.checkpoints.manifest import Summary
+from headrace_learner.checkpoints.parts import Part
 from headrace_learner.settings import Recipe, Settings
-from headrace_schemas.errors import HeadraceError
+from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import JOURNAL, JournalBranch, JournalEntry, JournalRound, JournalVersion, Position
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,8 @@ class Stretch(NamedTuple):
 
 class Lineage(NamedTuple):
     version: JournalVersion
-    start: tuple[Location, Checkpoint] | None
+    start: list[Part]
+    """Empty for the seed."""
     stretches: list[Stretch]
     """Oldest first, each cut where the next one left it."""
 
@@ -43,8 +46,9 @@ def lineage(cluster: Cluster, settings: Settings, version: int, from_seed: bool 
         rounds: list[JournalRound] = []
         while place:
             if start := starts.at(place):
-                stretches.append(Stretch(_branch_of(start[1].summary, rounds), rounds[::-1]))
-                return Lineage(made, start, stretches[::-1])
+                if rounds or not stretches:
+                    stretches.append(Stretch(_branch_of(start[0].summary, rounds), rounds[::-1]))
+                return _checked(Lineage(made, start, stretches[::-1]))
             if (entry := _find(entries, place)) is None:
                 raise HeadraceError(
                     f"retention has removed {place} from {topic}, and no checkpoint is at hand between that and "
@@ -56,7 +60,18 @@ def lineage(cluster: Cluster, settings: Settings, version: int, from_seed: bool 
             else:
                 stretches.append(Stretch(entry, rounds[::-1]))
                 place, rounds = entry.parent, []
-    return Lineage(made, None, stretches[::-1])
+    return _checked(Lineage(made, [], stretches[::-1]))
+
+
+def _checked(line: Lineage) -> Lineage:
+    """Steps were dealt to new ranks from a checkpoint's blocks, which the topic cannot stand in for."""
+    for (before, _), (after, _) in pairwise(line.stretches):
+        if before.ranks != after.ranks:
+            raise HeadraceError(
+                f"branch {after.branch} went from {before.ranks} ranks to {after.ranks}, so version "
+                f"{line.version.version} can be rebuilt only from the checkpoint at {after.parent}, or a later one"
+            )
+    return line
 
 
 def _find(entries: Iterator[JournalEntry], place: Position) -> JournalBranch | JournalRound | None:
@@ -71,17 +86,18 @@ def _find(entries: Iterator[JournalEntry], place: Position) -> JournalBranch | J
 class _Starts:
     def __init__(self, settings: Settings, none: bool) -> None:
         found = [] if none else catalog.copies(locations(settings), lambda error: logger.warning("%s", error))
-        self._copies: dict[Position, list[catalog.Copy]] = {}
-        for copy, checkpoint, _ in catalog.examine(found, deep=False):
-            if checkpoint:
-                self._copies.setdefault(checkpoint.summary.position, []).append(copy)
+        by_id = catalog.complete(found)
+        self._copies: dict[Position, list[list[list[catalog.Copy]]]] = {}
+        for summary in catalog.summaries(found):
+            self._copies.setdefault(summary.position, []).append(by_id[summary.id])
 
-    def at(self, place: Position) -> tuple[Location, Checkpoint] | None:
-        for copy, checkpoint, problem in catalog.examine(self._copies.get(place, []), deep=True):
-            if checkpoint and not problem:
-                return copy.location, checkpoint
-            logger.warning("skipped checkpoint %s: %s", copy.id, problem)
-        return None
+    def at(self, place: Position) -> list[Part]:
+        for by_rank in self._copies.get(place, []):
+            try:
+                return catalog.readable(by_rank, deep=True)
+            except MalformedError as error:
+                logger.warning("skipped checkpoint %s: %s", by_rank[0][0].id, error)
+        return []
 
 
 def _branch_of(summary: Summary, rounds: list[JournalRound]) -> JournalBranch:
@@ -100,4 +116,5 @@ def _branch_of(summary: Summary, rounds: list[JournalRound]) -> JournalBranch:
         created_at=summary.created_at,
         reward_function=summary.progress.reward_function,
         exclusions=totals.exclusions,
+        ranks=summary.seat.ranks,
     )

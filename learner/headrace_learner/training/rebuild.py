@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgspec
 import numpy as np
 from confluent_kafka import Message
 
@@ -13,7 +15,9 @@ from headrace_infra.kafka import Cluster
 from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import OffsetGoneError, PartitionReader, offset_of
 from headrace_learner import plugins
-from headrace_learner.checkpoints import contents
+from headrace_learner.checkpoints import parts
+from headrace_learner.ranks.group import Group
+from headrace_learner.ranks.threads import in_turns
 from headrace_learner.replay.blocks import Cursor
 from headrace_learner.replay.intake import Intake
 from headrace_learner.replay.seen import Seen
@@ -21,6 +25,7 @@ from headrace_learner.replay.store import ReplayStore
 from headrace_learner.settings import Recipe, Settings
 from headrace_learner.training import devices
 from headrace_learner.training.lineage import Lineage
+from headrace_learner.training.snapshot import Progress
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import JournalRound, OffsetRange
@@ -34,23 +39,29 @@ def rebuild(cluster: Cluster, settings: Settings, folder: Path, line: Lineage, s
 
     `folder` holds the settings file. Steps pass through a store in `scratch`.
     """
-    topic = settings.topics.transitions
-    _require_steps(cluster, topic, line)
+    _require_steps(cluster, settings.topics.transitions, line)
+    with TemporaryDirectory(dir=scratch) as stores:
+        work = partial(_rebuild_rank, cluster, settings, folder, line, Path(stores))
+        return in_turns(line.stretches[0].branch.ranks, work)
+
+
+def _rebuild_rank(
+    cluster: Cluster, settings: Settings, folder: Path, line: Lineage, stores: Path, group: Group
+) -> Trainer:
+    seat = group.seat
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory(dir=scratch)))
-        store = stack.enter_context(ReplayStore(scratch / "store", line.stretches[0].branch.spaces))
-        source, snapshot, trainer = _Source(cluster, topic, store, stack), None, None
+        store = stack.enter_context(ReplayStore(stores / seat.named("store"), line.stretches[0].branch.spaces))
+        source, snapshot, trainer = _Source(cluster, settings.topics.transitions, store, stack), None, None
         if line.start:
-            location, checkpoint = line.start
-            marks, summary = contents.read_marks(location, checkpoint), checkpoint.summary
-            store.fill(contents.read_blocks(location, checkpoint), marks, summary.totals)
-            snapshot, source.cursor = contents.read_snapshot(location, checkpoint), summary.cursor
+            own = [part for part in line.start if part.summary.seat == seat]
+            summary, snapshot = parts.fill(store, own or line.start, seat)
+            source.cursor = summary.cursor
         for branch, rounds in line.stretches:
             # Each branch starts as a resume does: from a snapshot, with its own settings.
             snapshot, recipe = trainer.snapshot() if trainer else snapshot, Recipe.model_validate_json(branch.settings)
             plugins.require_trusted(recipe.plugins, settings.plugins, folder)
             device = devices.choose_device(recipe.training.model_copy(update={"device": branch.device.split()[0]}))
-            trainer = Trainer(branch.spaces, recipe, device, store.rows, rounds[0].kernel if rounds else None)
+            trainer = Trainer(branch.spaces, recipe, device, store.rows, rounds[0].kernel if rounds else None, group)
             if (now := trainer.progress.reward_function) != branch.reward_function:
                 raise HeadraceError(
                     f"branch {branch.branch} shaped rewards with {branch.reward_function}, and the code here is {now}. "
@@ -59,17 +70,18 @@ def rebuild(cluster: Cluster, settings: Settings, folder: Path, line: Lineage, s
             if snapshot:
                 trainer.restore(snapshot)
             source.intake = Intake(branch.spaces, branch.exclusions)
+            hear_all(trainer, group)
             for entry in rounds:
-                _replay(entry, trainer, source)
+                _replay(entry, trainer, source, group)
     assert trainer is not None
     return trainer
 
 
 def _require_steps(cluster: Cluster, topic: str, line: Lineage) -> None:
     """Says what retention has removed before any time is spent."""
-    held = {entry.partition: entry.offset for entry in line.start[1].summary.totals.offsets} if line.start else {}
+    held = {entry.partition: entry.offset for part in line.start for entry in part.summary.totals.offsets}
     topic_id, bounds = describe_topic(cluster.admin(), topic).id, partition_bounds(cluster, topic)
-    since = f"checkpoint {line.start[1].summary.id}, the nearest" if line.start else "the seed, as no checkpoint is"
+    since = f"checkpoint {line.start[0].summary.id}, the nearest" if line.start else "the seed, as no checkpoint is"
     for branch, rounds in line.stretches:
         for span in (span for entry in rounds for span in entry.admitted if span.end > held.get(span.partition, 0)):
             if branch.topic_id != topic_id:
@@ -121,14 +133,20 @@ class _Source:
         raise OffsetGoneError(f"{self._topic}[{span.partition}] ends before offset {span.end - 1}")
 
 
-def _replay(entry: JournalRound, trainer: Trainer, source: _Source) -> None:
+def hear_all(trainer: Trainer, group: Group) -> None:
+    told = group.exchange(msgspec.msgpack.encode(trainer.progress))
+    trainer.hear([msgspec.msgpack.decode(one, type=Progress) for one in told])
+
+
+def _replay(entry: JournalRound, trainer: Trainer, source: _Source, group: Group) -> None:
     for span in entry.admitted:
-        for rows in source.rows(span):
+        for rows in source.rows(span) if group.seat.owns(span.partition) else ():
             trainer.admit(np.frombuffer(rows, source.store.dtype))
-    if trainer.steps != entry.steps:
+    hear_all(trainer, group)
+    if (steps := trainer.overall.steps) != entry.steps:
         raise HeadraceError(
             f"by branch {entry.branch}, round {entry.round}, the journal has {entry.steps} steps "
-            f"and the topic gives {trainer.steps}"
+            f"and the topic gives {steps}"
         )
     if entry.updates:
         trainer.train(entry.updates)

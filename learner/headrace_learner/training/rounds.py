@@ -1,36 +1,22 @@
-"""Feeds a trainer from the store, a journalled round at a time."""
+"""Training as a sequence of journalled rounds."""
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import numpy as np
-from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
+from opentelemetry.trace import INVALID_SPAN_CONTEXT
 
 from headrace_infra import telemetry
-from headrace_learner.replay.blocks import Cursor, merged
-from headrace_learner.replay.store import ReplayStore
-from headrace_learner.training.trainer import Trainer
-from headrace_schemas.records import JournalRound, OffsetRange, Position
+from headrace_learner.ranks.team import Team
+from headrace_schemas.records import JournalRound, Position
 
 # A slow stream gets a short round this often, instead of waiting for a full one.
 _PATIENCE_SECONDS = 1.0
-# These bound one round's admission, and with it the size of its journal record.
-_MAX_READS = 32
-_MAX_RANGES = 8192
 
 
 class Rounds:
-    def __init__(
-        self,
-        trainer: Trainer,
-        store: ReplayStore,
-        cursor: Cursor,
-        branch: int,
-        journal: Callable[[JournalRound], None],
-    ) -> None:
-        self._trainer, self._store, self._journal = trainer, store, journal
-        self.cursor = cursor
+    def __init__(self, team: Team, branch: int, journal: Callable[[JournalRound], None]) -> None:
+        self._team, self._trainer, self._journal = team, team.share.trainer, journal
         self.position = Position(branch, 0)
         self.loss: float | None = None
         self.span = INVALID_SPAN_CONTEXT
@@ -38,11 +24,11 @@ class Rounds:
 
     @property
     def owed(self) -> int:
-        return self._trainer.owed(self._store.totals.head.steps)
+        return self._trainer.owed(self._team.totals.head.steps)
 
     @property
     def caught_up(self) -> bool:
-        return self.cursor == self._store.totals.head and not self.owed
+        return self._team.all_admitted and not self.owed
 
     @property
     def trained_lately(self) -> bool:
@@ -53,29 +39,18 @@ class Rounds:
             return True
         return not self.caught_up and (hurry or time.monotonic() - self._ran_at >= _PATIENCE_SECONDS)
 
-    def run(self, links: Iterable[SpanContext]) -> None:
-        trainer = self._trainer
+    def run(self) -> None:
+        team, trainer = self._team, self._trainer
         position = Position(self.position.branch, self.position.round + 1)
         attributes = {"headrace.branch": position.branch, "headrace.round": position.round}
-        with telemetry.span("round", attributes, links) as span:
+        with telemetry.span("round", attributes, map(telemetry.context_from, team.spans)) as span:
+            team.spans.clear()
             with trainer.phases("admit"):
-                admitted = self._admit()
-            updates = min(trainer.owed(trainer.steps), trainer.recipe.training.round_updates)
-            if updates:
+                admitted = team.admit()
+            steps = trainer.overall.steps
+            if updates := min(trainer.owed(steps), trainer.recipe.training.round_updates):
                 with trainer.phases("sample"):
-                    self.loss, self._trained_at = trainer.train(updates), time.monotonic()
+                    self.loss, self._trained_at = team.train(updates), time.monotonic()
             span.set_attribute("headrace.updates", updates)
-        self._journal(JournalRound(position.branch, position.round, admitted, trainer.steps, updates, trainer.kernel))
+        self._journal(JournalRound(position.branch, position.round, admitted, steps, updates, trainer.kernel))
         self.position, self.span, self._ran_at = position, span.get_span_context(), time.monotonic()
-
-    def _admit(self) -> tuple[OffsetRange, ...]:
-        admitted: tuple[OffsetRange, ...] = ()
-        for _ in range(_MAX_READS):
-            if self.cursor == self._store.totals.head or len(admitted) >= _MAX_RANGES:
-                break
-            blocks = self._store.blocks_after(self.cursor)
-            rows = b"".join([block.rows for block in blocks])
-            self._trainer.admit(np.frombuffer(rows, self._store.dtype))
-            self.cursor = blocks[-1].end
-            admitted += merged(blocks)
-        return admitted

@@ -13,14 +13,17 @@ from confluent_kafka import KafkaException
 from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
-from headrace_learner.checkpoints.recovery import set_aside, store_path
 from headrace_learner.join.oversight import OwnJoiner
+from headrace_learner.ranks.calls import Calls
+from headrace_learner.ranks.group import RankLostError, joined, on_one_machine
+from headrace_learner.ranks.share import Share
 from headrace_learner.release.steering import RepairError
 from headrace_learner.release.tenure import FencedError
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
 from headrace_learner.settings import Settings
 from headrace_learner.settings_file import differences, load_settings
+from headrace_learner.training.devices import choose_device
 from headrace_learner.training.host import Host
 from headrace_learner.training.learner import Learner
 from headrace_learner.training.settings_watch import SettingsWatch
@@ -36,13 +39,40 @@ _MAX_DIVERGENCES = 3
 _DIVERGENCE_WINDOW_SECONDS = 3600.0
 
 
+def run_learner(
+    path: Path,
+    stop: threading.Event,
+    until_idle: bool = False,
+    max_episodes: int | None = None,
+    joiner: Sequence[str] | None = None,
+) -> Status | None:
+    """Alone, or as one of torchrun's ranks. Only rank 0 gives a status."""
+    settings, alerts = load_settings(path).resolved(), Alerts()
+    with joined(choose_device(settings.training)) as group:
+        if group.seat.ranks > 1 and not (on_one_machine() or settings.checkpoints.mirrors):
+            raise HeadraceError("checkpoints.mirrors: ranks on several machines need one that all of them reach")
+        calls = Calls(group, Share(path, settings, group, alerts, stop))
+        if group.seat.rank:
+            calls.follow()
+            return None
+        try:
+            return Service(path, calls, alerts, until_idle, max_episodes, joiner).run(stop)
+        finally:
+            calls.dismiss()
+
+
 class Service:
     def __init__(
-        self, path: Path, until_idle: bool = False, max_episodes: int | None = None, joiner: Sequence[str] | None = None
+        self,
+        path: Path,
+        calls: Calls,
+        alerts: Alerts,
+        until_idle: bool,
+        max_episodes: int | None,
+        joiner: Sequence[str] | None,
     ) -> None:
         """`joiner` is the command for a joiner of the learner's own, which runs if the loop has a reward window."""
-        self._until_idle, self._max_episodes = until_idle, max_episodes
-        self._alerts = Alerts()
+        self._calls, self._alerts, self._until_idle, self._max_episodes = calls, alerts, until_idle, max_episodes
         self._joiner = OwnJoiner(joiner, until_idle, self._alerts)
         self._watch = SettingsWatch(path, self._alerts)
         self._settings = load_settings(path).resolved()
@@ -68,7 +98,7 @@ class Service:
     def _attempt(self, stop: threading.Event) -> bool:
         """Run one learner. Returns whether the work is done."""
         try:
-            with Learner(self._in_force(), self._host) as learner:
+            with Learner(self._in_force(), self._host, self._calls) as learner:
                 self._started = True
                 self._alerts.clear("restart")
                 return self._drive(learner, stop)
@@ -78,8 +108,7 @@ class Service:
             self._diverged(error)
         except DamagedStoreError as error:
             self._alerts.event("store", f"{error}. It is set aside, and filled again from a checkpoint and the topic.")
-            set_aside(store_path(self._settings))
-        except FencedError:
+        except (FencedError, RankLostError):
             raise
         except (StoreError, UnavailableError, KafkaException) as error:
             self._pause(error, stop)
@@ -96,14 +125,16 @@ class Service:
         return False
 
     def _drive(self, learner: Learner, stop: threading.Event) -> bool:
-        done, first = False, learner.store.totals
+        team, done, first = learner.team, False, learner.team.totals
         try:
             while not (done or stop.is_set()):
                 self._joiner.keep(self._settings.rewards.window_seconds is not None)
-                enough = self._max_episodes is not None and learner.store.totals.episodes >= self._max_episodes
+                enough = self._max_episodes is not None and team.totals.episodes >= self._max_episodes
                 learner.step(hurry=self._until_idle or enough, ingest=not enough)
+                if team.stopping:  # A signal to any rank stops them all.
+                    stop.set()
                 # A start proves little on a full disk, but a write does.
-                if learner.store.totals is not first:
+                if team.totals != first:
                     self._alerts.clear("disk")
                 if learner.rounds.loss is not None:
                     self._fallback = None

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Progress(Struct, frozen=True):
@@ -20,6 +21,14 @@ class Progress(Struct, frozen=True):
     """Name and hash of the one that shaped rewards."""
     pretrain_from: int = 0
     """The update count at which pretraining began."""
+
+    @classmethod
+    def of(cls, ranks: "list[Progress]") -> "Progress":
+        """Of all ranks together."""
+        sums = {
+            name: sum(getattr(one, name) for one in ranks) for name in ("first_step", "steps", "episodes", "credit")
+        }
+        return replace(ranks[0], masked=any(one.masked for one in ranks), **sums)
 
 
 class Snapshot(NamedTuple):

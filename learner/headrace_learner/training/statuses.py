@@ -3,18 +3,15 @@
 import statistics
 from typing import NamedTuple
 
-from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.join.oversight import JoinWatch
+from headrace_learner.ranks.team import Team
 from headrace_learner.release.publisher import Publisher
 from headrace_learner.release.releases import Releases
 from headrace_learner.release.steering import Steering
-from headrace_learner.replay.ingest import Ingest
-from headrace_learner.replay.store import ReplayStore
 from headrace_learner.settings import Settings
 from headrace_learner.training import devices
 from headrace_learner.training.host import Host
 from headrace_learner.training.rounds import Rounds
-from headrace_learner.training.trainer import Trainer
 from headrace_learner.watch.health import conditions_of
 from headrace_learner.watch.watch import Watch
 from headrace_schemas.records import PartitionOffset, Status, now_micros
@@ -28,20 +25,18 @@ class Statuses(NamedTuple):
     settings: Settings
     host: Host
     device: str
-    store: ReplayStore
-    ingest: Ingest
-    trainer: Trainer
+    team: Team
     rounds: Rounds
     publisher: Publisher
     releases: Releases
     steering: Steering
-    keeper: Keeper
     watch: Watch
     joins: JoinWatch | None
 
     def now(self, last: bool = False) -> Status:
-        totals, trainer, rollout = self.store.totals, self.trainer, self.publisher.rollout
-        stored, returns = totals.head.steps, trainer.working_set.links.recent_returns or self.watch.returns.recent
+        totals, trainer, rollout = self.team.totals, self.team.share.trainer, self.publisher.rollout
+        stored, own, tallied = totals.head.steps, trainer.working_set.links.recent_returns, self.watch.returns.recent
+        returns = (own or tallied) if self.team.ranks == 1 else (tallied or own)
         wanted = trainer.steps_for(LEAD_ROUNDS * self.settings.training.round_updates)
         training, reason = self._activity()
         self.host.heartbeat.measure()
@@ -65,14 +60,14 @@ class Statuses(NamedTuple):
             mean_return=statistics.fmean(returns) if returns else None,
             reward_terms=trainer.shaper.means if trainer.shaper else {},
             joined=self.joins.counts if self.joins else {},
-            lag=self.ingest.lag(),
-            offsets=tuple(PartitionOffset(*position) for position in self.ingest.positions.items()),
+            lag=self.team.reach.lag,
+            offsets=tuple(PartitionOffset(*position) for position in self.team.reach.positions.items()),
             live_version=rollout.live.version if rollout else 0,
             latest_version=self.releases.version,
             rollout=self.steering.activity,
             canary=self.steering.evidence(),
-            checkpoint_at=self.keeper.newest.created_at if self.keeper.newest else None,
-            repair_from=self.keeper.repair_from(self.ingest.earliest),
+            checkpoint_at=self.team.checkpoint_at,
+            repair_from=self.team.repair_from,
             rss_bytes=self.host.heartbeat.rss_bytes,
             cpu_percent=self.host.heartbeat.cpu_percent,
             gpu_bytes=devices.gpu_bytes(trainer.device),
@@ -88,8 +83,8 @@ class Statuses(NamedTuple):
         )
 
     def _activity(self) -> tuple[bool, str]:
-        stored, settings = self.store.totals.head.steps, self.settings.training
-        behind = max(self.releases.behind, self.trainer.pretraining)
+        stored, settings = self.team.totals.head.steps, self.settings.training
+        behind = max(self.releases.behind, self.team.share.trainer.pretraining)
         held = f"; no version is published for {behind} more updates" if behind else ""
         if self.releases.repairing:
             held = "; a repair is under way, and its weights are published once they have caught up"

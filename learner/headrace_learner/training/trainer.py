@@ -4,10 +4,14 @@ import math
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from headrace_learner.algorithms.assembly import Assembly
 from headrace_learner.algorithms.batches import RawBatches
 from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER
+from headrace_learner.ranks.group import Group
+from headrace_learner.ranks.pool import Pool
+from headrace_learner.ranks.seat import ALONE
 from headrace_learner.replay.rotation import RowSource
 from headrace_learner.replay.working_set import WorkingSet
 from headrace_learner.settings import Recipe
@@ -23,6 +27,8 @@ _REFIT_UPDATES, _PROBE_STEPS = 256, 64
 _REFIT_STEPS, _LEAST_REFIT_STEPS, _REFIT_VALUES = 2048, 256, 2**20
 # A round with large observations is gathered in slices of about this many values.
 _SLICE_VALUES = 2**22
+# Of credit, which ranks spend in fractions.
+_ROUNDING = 1e-6
 
 
 class DivergedError(HeadraceError):
@@ -30,7 +36,10 @@ class DivergedError(HeadraceError):
 
 
 class Trainer:
-    """`source` gives admitted steps back by number. By default a GPU runs updates in a CUDA graph."""
+    """`source` gives admitted steps back by number. By default a lone GPU runs updates in a CUDA graph.
+
+    In a `group`, each rank draws its share of every batch from its own steps, and all end up with the same weights.
+    """
 
     def __init__(
         self,
@@ -39,12 +48,15 @@ class Trainer:
         device: torch.device,
         source: RowSource,
         kernel: str | None = None,
+        group: Group | None = None,
     ) -> None:
+        self._pool = Pool(group, device) if group and group.seat.ranks > 1 else None
+        self._seat, self._others = group.seat if group else ALONE, Progress()
         self.spaces, self.recipe, self.device = spaces, recipe.for_spaces(spaces), device
-        self.kernel = kernel or (CUDA_GRAPH if device.type == "cuda" else EAGER)
+        self.kernel = kernel or (CUDA_GRAPH if device.type == "cuda" and not self._pool else EAGER)
         torch.set_num_threads(recipe.training.threads)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
-        self.assembly = Assembly(spaces, self.recipe, device, self.kernel)
+        self.assembly = Assembly(spaces, self.recipe, device, self.kernel, self._pool.average if self._pool else None)
         self.shaper = Shaper(spaces, recipe.rewards) if recipe.rewards.function else None
         self.working_set = WorkingSet(spaces, self.recipe.replay, device, source, self.shaper)
         self._step_values = sum(space.size for space in spaces.observation) + spaces.action.n
@@ -66,6 +78,17 @@ class Trainer:
         )
 
     @property
+    def overall(self) -> Progress:
+        """Of all ranks, as last heard."""
+        return Progress.of([self.progress, self._others])
+
+    def hear(self, ranks: list[Progress]) -> None:
+        """Take in every rank's `progress`, before a round."""
+        if self._pool:
+            self._others = Progress.of(ranks[: self._seat.rank] + ranks[self._seat.rank + 1 :])
+            self._pool.weigh([one.steps - one.first_step for one in ranks])
+
+    @property
     def pretraining(self) -> int:
         """The updates left before weights may become a version."""
         wanted = self.recipe.training.pretrain_updates
@@ -77,31 +100,31 @@ class Trainer:
         return not self.recipe.training.pretrain_updates or (not self.pretraining and self.assembly.fitted)
 
     def owed(self, steps: int) -> int:
-        """The updates that may run once `steps` have been admitted."""
-        training = self.recipe.training
+        """The updates that may run once all ranks together have admitted `steps`."""
+        training, others = self.recipe.training, self._others
         if steps < training.min_steps or not training.replay_ratio:
             return 0
-        return max(int(self._credit_at(steps)), self.pretraining)
+        credit = self._earned(self._credit + others.credit, steps - self.steps - others.steps, self._seat.ranks)
+        return max(int(credit + _ROUNDING), self.pretraining)
 
     def steps_for(self, updates: int) -> int | None:
         """The step count at which this many updates are owed; None if training is switched off."""
-        training = self.recipe.training
+        training, overall = self.recipe.training, self.overall
         if not training.replay_ratio:
             return None
-        return max(training.min_steps, self.steps + math.ceil((updates - self._credit) / training.replay_ratio))
+        return max(training.min_steps, overall.steps + math.ceil((updates - overall.credit) / training.replay_ratio))
 
-    def _credit_at(self, steps: int) -> float:
+    def _earned(self, credit: float, new_steps: int, stores: int = 1) -> float:
         """Credit is earned step by step, so a changed ratio applies only to new steps.
 
         It is capped, so that steps which were evicted unseen are not made up for by overfitting the rest.
         """
         training = self.recipe.training
-        most = max(training.replay_ratio * self.recipe.replay.capacity, training.round_updates)
-        earned = self._credit + training.replay_ratio * (steps - self.steps)
-        return min(earned, most) if training.replay_ratio else 0.0
+        most = stores * max(training.replay_ratio * self.recipe.replay.capacity, training.round_updates)
+        return min(credit + training.replay_ratio * new_steps, most) if training.replay_ratio else 0.0
 
     def admit(self, steps: Steps) -> None:
-        self._credit = self._credit_at(self.steps + len(steps))
+        self._credit = self._earned(self._credit, len(steps))
         self.episodes += int(ends_episode(steps).sum())
         self._masked = self._masked or (self.spaces.discrete and bool(steps["mask"].any()))
         self.working_set.admit(steps)
@@ -115,19 +138,30 @@ class Trainer:
         self._seed_torch(int(generator.integers(2**63)))
         if (self.updates + updates) // _REFIT_UPDATES > self.updates // _REFIT_UPDATES or not self.assembly.fitted:
             count = min(max(_REFIT_VALUES // self._step_values, _LEAST_REFIT_STEPS), _REFIT_STEPS)
-            self.assembly.refit(self._gather(*self.working_set.draw_uniformly(generator.random((1, count)))))
-        slots, weights = self.working_set.draw(generator.random((updates, settings.batch_size)))
-        each = max(1, _SLICE_VALUES // (self._step_values * settings.batch_size))
+            sample = self._gather(*self.working_set.draw_uniformly(generator.random((1, count))))
+            self.assembly.refit(self._pool.sample(sample) if self._pool else sample)
+        rank, ranks = self._seat
+        size = -(-settings.batch_size // ranks)
+        slots, weights = self.working_set.draw(generator.random((rank + 1, updates, size))[rank])
+        each = max(1, _SLICE_VALUES // (self._step_values * size))
         slices = [slice(start, start + each) for start in range(0, updates, each)]
         errors = torch.cat([self._learn(self._gather(slots[part], weights[part])) for part in slices])
         self.working_set.prioritize(slots, errors)
-        self.updates += updates
-        self._credit = max(0.0, self._credit - updates)
-        loss = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors))
-        sums = torch.stack([loss, *(tensor.sum().float() for tensor in self.assembly.state.values())]).tolist()
-        if not all(map(math.isfinite, sums)):
+        self._spend(updates)
+        loss, state = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors)), self.assembly.state.values()
+        sums = torch.stack([loss, *(tensor.sum().float() for tensor in state)])
+        if self._pool:
+            sums = self._pool.settle(sums, list(state))
+        if not all(map(math.isfinite, figures := sums.tolist())):
             raise DivergedError(f"the loss or the weights stopped being finite by update {self.updates}")
-        return float(sums[0])
+        return float(figures[0])
+
+    def _spend(self, updates: int) -> None:
+        """Each rank pays in proportion to its credit."""
+        self.updates += updates
+        if credit := self._credit + self._others.credit:
+            self._credit = max(0.0, self._credit - updates * (self._credit / credit))
+            self._others = replace(self._others, credit=max(0.0, credit - updates - self._credit))
 
     def q_values(self) -> dict[str, float]:
         if self.probe is None:

@@ -11,7 +11,7 @@ from headrace_learner.join.timing import longest_wait
 from headrace_learner.settings import Settings
 from headrace_schemas.control import Shift, Usual
 from headrace_schemas.records import ReturnSummary, VersionReturns
-from headrace_schemas.steps import CANDIDATE, Steps
+from headrace_schemas.steps import CANDIDATE, SCALAR_DTYPE, Steps
 
 _LOOK_SECONDS = 0.1
 _MERGED_BYTES, _MERGED_MILLISECONDS = 2**18, 200
@@ -32,7 +32,7 @@ class ReturnWatch:
         self._publish, self._fleet = publish, UsualReturns(Usual())
         self._unsent: Returns = np.empty(0, RETURN)
         self._look_at, self._sent_at, self._fell_at = 0.0, time.monotonic(), 0.0
-        self._rows, self._arrived, self._dtype = bytearray(), 0, RETURN
+        self._rows, self._arrived = bytearray(), 0
         self.fall: Shift | None = None
         self.listener: Callable[[Returns], None] = lambda _: None
 
@@ -41,26 +41,26 @@ class ReturnWatch:
         return list(self._fleet.recent[-20:].tolist())
 
     def take(self, steps: Steps, arrived: int) -> None:
-        """Small blocks are tallied together, since a call costs as much as a thousand steps do."""
+        """Takes their scalar fields. Small blocks are tallied together: a call costs as much as a thousand steps."""
         if abs(arrived - self._arrived) > _MERGED_MILLISECONDS or len(self._rows) > _MERGED_BYTES:
             self._tally_rows()
         if steps.nbytes > _MERGED_BYTES:
             self._tally_rows()
             return self.tally.take(steps, arrived)
-        self._arrived, self._dtype = max(self._arrived, arrived) if self._rows else arrived, steps.dtype
+        self._arrived = max(self._arrived, arrived) if self._rows else arrived
         self._rows += steps.tobytes()
         return None
 
     def _tally_rows(self) -> None:
         if self._rows:
             rows, self._rows = self._rows, bytearray()
-            self.tally.take(np.frombuffer(rows, self._dtype), self._arrived)
+            self.tally.take(np.frombuffer(rows, SCALAR_DTYPE), self._arrived)
 
-    def look(self, clock: Callable[[], int], now: bool = False) -> None:
+    def look(self, clock: int, now: bool = False) -> None:
         if (started := time.monotonic()) < self._look_at and not now:
             return
         self._tally_rows()
-        if len(returns := self.tally.ripe(clock())):
+        if len(returns := self.tally.ripe(clock)):
             self.listener(returns)
             self._watch(returns[returns["arm"] != CANDIDATE])
             self._unsent = np.append(self._unsent, returns[1000 * returns["start"] > self._published])

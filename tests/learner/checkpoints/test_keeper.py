@@ -63,7 +63,7 @@ def faulty():
 @pytest.mark.parametrize(("fault", "cause"), [("fails", "denied"), ("garbles", "reads back"), ("hangs", "not answer")])
 def test_a_bad_location_raises_an_alert_stops_nothing_and_catches_up(tmp_path, faulty, monkeypatch, fault, cause):
     def alerts():
-        keeper.due(0)
+        keeper.check()
         return run.alerts.messages
 
     monkeypatch.setattr(keeper_module, "_RETRY_SECONDS", 0.02)

@@ -114,7 +114,7 @@ def test_starting_afresh_for_want_of_any_checkpoint_is_loud(settings, states, fo
 
 @pytest.mark.parametrize(("name", "episode", "number"), [("1-1", None, 1), (None, 29, 2), (None, 10, 1)])
 def test_restore_makes_an_older_checkpoint_the_one_to_resume_from(settings, states, name, episode, number):
-    restored = catalog.restore(settings, name, episode, lambda _: None).summary
+    restored = catalog.restore(settings, name, episode, lambda _: None)
     assert (str(restored.id), str(restored.restored_from)) == ("1-4", f"1-{number}")
     assert resume(settings) == (states[number - 1], "")
     shutil.rmtree(settings.data_dir)
