@@ -1,7 +1,7 @@
 """The SDK's entry point."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from headrace_agents import checks, decisions
 from headrace_agents.baseline import EXPLORATION, Baseline, checked_spaces
 from headrace_agents.choosing import Action
-from headrace_agents.connection import CLOSE_SECONDS, Connection, Options, Parts
+from headrace_agents.connection import CLOSE_SECONDS, Connection, Options, Parts, checked_cluster
 from headrace_agents.decisions import Decision, Name, Question
 from headrace_agents.deferred import Pending
 from headrace_agents.episode import Episode, act_together
@@ -19,7 +19,6 @@ from headrace_agents.packing import Observation
 from headrace_agents.sender import Delivery
 from headrace_agents.serving import Serving
 from headrace_infra import folders, telemetry
-from headrace_infra.kafka import Cluster
 from headrace_schemas.decisions import Event
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
@@ -31,6 +30,8 @@ class Agent:
     Args:
         name: The loop's name, as in the learner's settings.
         bootstrap_servers: Kafka brokers, separated by commas.
+        kafka: librdkafka settings, such as those for TLS and SASL.
+        schema_registry: A schema registry's URL, or the settings of Confluent's client for it.
         agent_id: Names this agent in its steps. By default, the host name and process id.
         timeout_seconds: How long to wait for a first policy, from Kafka or from the cache.
         state_dir: Holds the spool and the cached policy. By default `HEADRACE_STATE_DIR`, or else
@@ -50,6 +51,8 @@ class Agent:
         name: str,
         bootstrap_servers: str = "localhost:9092",
         *,
+        kafka: Mapping[str, Any] | None = None,
+        schema_registry: str | Mapping[str, Any] | None = None,
         agent_id: str | None = None,
         timeout_seconds: float = 30.0,
         state_dir: str | os.PathLike[str] | None = None,
@@ -60,8 +63,7 @@ class Agent:
         baseline_exploration: float = EXPLORATION,
         spaces: Spaces | tuple[Any, Any] | None = None,
     ) -> None:
-        if not isinstance(bootstrap_servers, str) or not bootstrap_servers:
-            raise checks.refuse("bootstrap_servers", "text such as 'host1:9092,host2:9092'", bootstrap_servers)
+        cluster = checked_cluster(bootstrap_servers, kafka, schema_registry)
         if agent_id is not None and not (
             isinstance(agent_id, str) and agent_id.isprintable() and len(agent_id) <= checks.MAX_NAME_CHARACTERS
         ):
@@ -76,7 +78,7 @@ class Agent:
             raise checks.InputError(str(error)) from None
         folder = Path(state_dir or folders.state_dir()).absolute()
         options = Options(
-            Cluster(bootstrap_servers),
+            cluster,
             topics,
             agent_id,
             folder,

@@ -6,6 +6,7 @@ import hashlib
 import multiprocessing.util
 import os
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -13,14 +14,17 @@ from random import Random
 from typing import NamedTuple
 
 from headrace_agents.baseline import Baseline
+from headrace_agents.checks import InputError
 from headrace_agents.follower import Follower
 from headrace_agents.reporter import Reporter
 from headrace_agents.sender import Delivery, Sender
 from headrace_agents.serving import PolicyCache, Serving
 from headrace_agents.spool import Spool
 from headrace_infra import telemetry
+from headrace_infra.client_settings import check_client, check_servers
 from headrace_infra.folders import private_dir
 from headrace_infra.kafka import Cluster
+from headrace_infra.registry import registry_at
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.spaces import Spaces
 from headrace_schemas.topics import Topics
@@ -38,6 +42,26 @@ class Options(NamedTuple):
     policy: bool
     baseline: Baseline | None
     spaces: Spaces | None
+
+
+def checked_cluster(servers: object, kafka: object, registry: object) -> Cluster:
+    """No error quotes a value, since any may hold a password."""
+    if not isinstance(servers, str) or not servers:
+        raise InputError("bootstrap_servers: expected text such as 'host1:9092,host2:9092'")
+    kafka, registry = kafka or {}, {"url": registry} if isinstance(registry, str) else registry or {}
+    if not isinstance(kafka, Mapping) or not all(isinstance(name, str) for name in kafka):
+        raise InputError("kafka: expected a dict of librdkafka settings")
+    if not isinstance(registry, Mapping):
+        raise InputError("schema_registry: expected a URL, or a dict of settings with a url")
+    field = "bootstrap_servers"
+    try:
+        check_servers(servers)
+        field = "kafka"
+        check_client(kafka)
+        field = "schema_registry"
+        return Cluster(servers, dict(kafka), registry_at(registry) if registry else None)
+    except ValueError as error:
+        raise InputError(f"{field}: {error}") from None
 
 
 class Parts(NamedTuple):

@@ -10,8 +10,9 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from headrace_agents.spool import Sealed, Spool, steps_in
-from headrace_infra.kafka import Cluster
+from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.reading import offset_of
+from headrace_infra.refusals import ACL_HINT, forbidden, remedy_for
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.stored import NewerFormatError
 from headrace_schemas.topics import Topics
@@ -48,7 +49,7 @@ class Courier:
         self._unreported_loss = 0
         self._spool_error: str | None = None
         self._respool_at = 0.0
-        self._warned = False
+        self._warned: str | None = None
         self._refusal: str | None = None
         self.offsets: dict[int, int] = {}
         """For each partition of the transitions topic, the offset after the last message acknowledged there."""
@@ -77,7 +78,10 @@ class Courier:
     def step(self, wait_seconds: float) -> None:
         """Send what fits, wait briefly for acknowledgements, and move what is overdue to the spool."""
         try:
-            self._send()
+            try:
+                self._send()
+            except UnavailableError as error:  # From the schema registry.
+                self._resume_at, self._refusal = time.monotonic() + STALL_SECONDS, str(error).rstrip(".")
             self._producer.poll(wait_seconds if self.busy else 0)
         except KafkaException as error:
             self._refused(error.args[0])
@@ -85,10 +89,10 @@ class Courier:
                 self._reconnect()
         finally:
             self._spill(0.0 if self.stalled else STALL_SECONDS, MEMORY_BYTES)
-        if self.stalled != self._warned:
-            self._warned = self.stalled
-            if self._warned:
-                logger.warning("%s: keeping steps in %s", self.problem, self._spool.folder)
+        if (problem := self.problem if self.stalled else None) != self._warned:
+            self._warned = problem
+            if problem:
+                logger.warning("%s: keeping steps in %s", problem, self._spool.folder)
 
     def close(self) -> None:
         """Whatever is still in memory goes to the spool, or is counted as lost."""
@@ -104,7 +108,12 @@ class Courier:
         del self._producer
 
     def _connect(self) -> Producer:
-        return self._cluster.producer({"message.timeout.ms": 0, "queue.buffering.max.messages": 0})
+        settings = {"message.timeout.ms": 0, "queue.buffering.max.messages": 0, "error_cb": self._disconnected}
+        return self._cluster.producer(settings)
+
+    def _disconnected(self, error: KafkaError) -> None:
+        if remedy_for(error):
+            self._refusal = str(self._cluster.explain(error)).rstrip(".")
 
     def _reconnect(self) -> None:
         self._queue.extendleft(reversed(self._flying))
@@ -165,6 +174,8 @@ class Courier:
     def _refused(self, error: KafkaError) -> None:
         self._resume_at = time.monotonic() + STALL_SECONDS
         self._refusal = f"Kafka refuses steps for {self._topics.name!r} ({error.str()})"
+        if forbidden(error):
+            self._refusal += f"; {ACL_HINT.rstrip('.')}"
 
     def _spill(self, age_seconds: float, memory_bytes: int) -> None:
         while self._memory and time.monotonic() >= self._respool_at:

@@ -10,6 +10,7 @@ from headrace_agents.serving import Applied, PolicyCache, Serving
 from headrace_infra import policies, telemetry
 from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_infra.reading import Arrival, PartitionReader, Tail
+from headrace_infra.refusals import DeniedError
 from headrace_schemas.arms import MAX_SHARE
 from headrace_schemas.control import Control, obeying
 from headrace_schemas.errors import HeadraceError, MalformedError
@@ -45,7 +46,7 @@ class Follower:
         self._last: Arrival[Rollout] | None = None
         self._applied: Applied | None = None
         self._pending: list[Arrival[Rollout]] = []
-        self._refused = False
+        self._refused = self._denied = False
         self.refusal: str | None = None
         """Why the newest rollout record could not be applied, if it could not."""
         self._problem = f"no answer from Kafka at {cluster.bootstrap_servers}"
@@ -68,8 +69,12 @@ class Follower:
         if baseline and not self._ready.is_set():
             logger.warning("starting on the baseline: %s", self._problem)
             self._ready.set()
-        if not self._ready.wait(timeout_seconds - patience):
-            raise UnavailableError(f"no policy for {self._topics.name!r} after {timeout_seconds:g} s: {self._problem}")
+        deadline, name = time.monotonic() + timeout_seconds - patience, self._topics.name
+        while not self._ready.wait(min(_POLL_SECONDS, deadline - time.monotonic())):
+            if self._denied:
+                raise DeniedError(f"no policy for {name!r}: {self._problem}")
+            if time.monotonic() >= deadline:
+                raise UnavailableError(f"no policy for {name!r} after {timeout_seconds:g} s: {self._problem}")
 
     def close(self) -> None:
         self._stop.set()
@@ -93,6 +98,7 @@ class Follower:
             unexpected = not isinstance(error, HeadraceError)
             logger.error("keeping version %d: %s", self.serving.version, error, exc_info=unexpected)
         self._problem, self._refused = str(error), not isinstance(error, UnavailableError)
+        self._denied = isinstance(error, DeniedError)
 
     def _step(self) -> None:
         arrivals = self._rollouts.poll(_POLL_SECONDS)
@@ -109,7 +115,7 @@ class Follower:
             # A restart with Kafka away must not bring back what an operator has just taken out.
             self._cache.save(self._applied, now=ordered)
         elif not (self._refused or self._pending):
-            self._problem = "the learner has not published one yet"
+            self._problem, self._denied = "the learner has not published one yet", False
 
     def _start_over(self) -> None:
         """Epochs, versions and offsets all count from the start again in a new loop's topics."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from confluent_kafka import KafkaException, Producer
 
 from headrace_agents.follower import Follower
-from headrace_infra.kafka import Cluster
+from headrace_infra.kafka import Cluster, UnavailableError
 from headrace_schemas.records import AgentReport, encode
 from headrace_schemas.topics import Topics
 
@@ -42,7 +42,7 @@ class Reporter:
             self._producer = self._cluster.producer(
                 {"enable.idempotence": False, "acks": 1, "message.timeout.ms": 5000}
             )
-        with suppress(KafkaException, BufferError):
+        with suppress(KafkaException, BufferError, UnavailableError):
             self._producer.produce(self._topic, encode(AgentReport(self.agent, *facts)), partition=0)
             self._producer.poll(0)
 

@@ -36,11 +36,10 @@ def micros_of(option: str, text: str, whole_second: bool = False) -> int:
 
 
 def load(config: Path) -> "tuple[Settings, Cluster]":
-    from headrace_infra.kafka import Cluster
     from headrace_learner.settings_file import load_settings
 
     settings = load_settings(config)
-    return settings, Cluster(settings.kafka.bootstrap_servers)
+    return settings, settings.kafka.cluster
 
 
 def agent_maker(settings: "Settings") -> "partial[Agent]":
@@ -48,7 +47,9 @@ def agent_maker(settings: "Settings") -> "partial[Agent]":
     from headrace_agents import Agent
     from headrace_learner import plugins
 
-    make, rollout = partial(Agent, settings.name, settings.kafka.bootstrap_servers), settings.rollout
+    cluster, rollout = settings.kafka.cluster, settings.rollout
+    registry = cluster.registry.settings if cluster.registry else None
+    make = partial(Agent, settings.name, cluster.bootstrap_servers, kafka=cluster.client, schema_registry=registry)
     if not rollout.baseline:
         return make
     rule = plugins.load("rollout.baseline", rollout.baseline).target

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from headrace_cli import checkpoints, debugging, loop, policies, reports, services, store
+from headrace_cli import checkpoints, debugging, loop, policies, reports, services, store, topics
 from headrace_cli.dashboard.command import dashboard
 from headrace_cli.demo.command import demo
 from headrace_schemas.errors import HeadraceError
@@ -26,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, loop.kafka, loop.init, loop.learn, loop.agent, services.join, services.serve):
+for command in (demo, loop.kafka, loop.init, topics.topics, loop.learn, loop.agent, services.join, services.serve):
     app.command()(command)
 for report in (reports.status, reports.export, reports.reproduce, policies.evaluate, services.rewards):
     app.command()(report)

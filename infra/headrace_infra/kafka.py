@@ -1,39 +1,55 @@
 """Kafka clients, with the settings that keep them from losing, reordering or skipping records."""
 
-from dataclasses import dataclass
-from typing import Any
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
+from headrace_infra.client_settings import without_secrets
+from headrace_infra.reframing import ReframingConsumer, ReframingProducer
+from headrace_infra.refusals import DeniedError, denial, forbidden, gist, remedy_for
+from headrace_infra.refusals import UnavailableError as UnavailableError
+from headrace_infra.registry import Registry
 from headrace_schemas.errors import HeadraceError
 
+logger = logging.getLogger(__name__)
+
 TIMEOUT_SECONDS = 10.0
+_GLANCE_SECONDS, _PROBE_SECONDS = 1.0, 3.0
 _NO_SUCH_TOPIC = (KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
+_SILENCES = (KafkaError._TIMED_OUT, KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN)
 
-
-class UnavailableError(HeadraceError):
-    """Kafka did not answer in time, or does not hold what was asked for yet. Trying again may work."""
-
-
-def _code(error: BaseException) -> int | None:
-    return error.args[0].code() if isinstance(error, KafkaException) else None
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cluster:
     bootstrap_servers: str
+    client: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """The user's librdkafka settings, once `check_client` has passed them. They hold secrets."""
+    registry: Registry | None = None
+    replicas: int | None = None
+    """For new topics. By default, as many as there are brokers, up to three."""
 
     def producer(self, overrides: dict[str, Any] | None = None) -> Producer:
-        settings = {
+        settings: dict[str, Any] = {
             "enable.idempotence": True,
             # Java's partitioner, so that clients in any language put a key in the same place.
             "partitioner": "murmur2_random",
             # Callers batch for themselves.
             "linger.ms": 0,
         }
-        return Producer(self._common() | settings | (overrides or {}))
+        if "transactional.id" not in (overrides or {}):
+            settings["on_delivery"] = partial(_log_denial, set())
+        kind = partial(ReframingProducer, registry=self.registry) if self.registry else Producer
+        return self._make(kind, settings, overrides)
 
     def consumer(self, overrides: dict[str, Any] | None = None) -> Consumer:
         """For `assign` only: the caller knows its offsets, and a missing one is an error, never a skip."""
@@ -46,40 +62,73 @@ class Cluster:
             "fetch.queue.backoff.ms": 10,
             "fetch.error.backoff.ms": 100,
         }
-        return Consumer(self._common() | settings | (overrides or {}))
+        return self._make(partial(ReframingConsumer, registry=self.registry), settings, overrides)
 
     def admin(self, overrides: dict[str, Any] | None = None) -> AdminClient:
-        return AdminClient(self._common() | (overrides or {}))
+        return self._make(AdminClient, {}, overrides)
 
     def bounds(
         self, consumer: Consumer, topic: str, partition: int, timeout_seconds: float = TIMEOUT_SECONDS
     ) -> tuple[int, int]:
         """A partition's first offset, and the one after its last."""
-        # Just after a topic is made or a broker starts, the partition's leader does not know its role yet.
-        patiently = Retrying(
-            retry=retry_if_exception(lambda error: _code(error) not in (None, *_NO_SUCH_TOPIC)),
-            stop=stop_after_delay(timeout_seconds),
-            wait=wait_fixed(0.02),
-            reraise=True,
-        )
-        try:
-            return patiently(consumer.get_watermark_offsets, TopicPartition(topic, partition), timeout_seconds)
-        except KafkaException as error:
-            if _code(error) in _NO_SUCH_TOPIC:
-                raise UnavailableError(
-                    f"Kafka at {self.bootstrap_servers} has no topic {topic}. "
-                    "Check the name, or start the learner with `headrace learn`."
-                ) from error
-            raise self.unreachable(error) from error
+        place = TopicPartition(topic, partition)
+        return self.ask(lambda seconds: consumer.get_watermark_offsets(place, seconds), topic, timeout_seconds)
+
+    def ask(self, question: Callable[[float], T], topic: str, timeout_seconds: float = TIMEOUT_SECONDS) -> T:
+        """Repeat a call that takes a timeout. The first is short, so that a wrong password is found out early."""
+        deadline, seconds = time.monotonic() + timeout_seconds, min(_GLANCE_SECONDS, timeout_seconds)
+        cause = None
+        while True:
+            try:
+                return question(seconds)
+            except KafkaException as error:
+                fault: KafkaError = error.args[0]
+                if fault.code() in _NO_SUCH_TOPIC:
+                    raise UnavailableError(
+                        f"Kafka at {self.bootstrap_servers} has no topic {topic}. "
+                        "Check the name, or start the learner with `headrace learn`."
+                    ) from error
+                if forbidden(fault):
+                    raise denial(fault, f"describe {topic}") from error
+                if cause is None and fault.code() in _SILENCES:
+                    cause = self._probe() or fault
+                if (seconds := deadline - time.monotonic()) <= 0 or (cause is not None and remedy_for(cause)):
+                    raise self.explain(cause or fault) from error
+                # Just after a topic is made or a broker starts, the partition's leader does not know its role yet.
+                time.sleep(0.02)
 
     def unreachable(self, error: KafkaException) -> UnavailableError:
+        fault = error.args[0]
+        return self.explain((fault.code() in _SILENCES and self._probe()) or fault)
+
+    def explain(self, error: KafkaError) -> UnavailableError:
+        cause = without_secrets(gist(error), self.client)
+        if remedy := remedy_for(error):
+            return DeniedError(f"cannot connect to Kafka at {self.bootstrap_servers} ({cause}). {remedy}")
+        if forbidden(error):
+            return denial(error, "do its work")
         return UnavailableError(
-            f"no answer from Kafka at {self.bootstrap_servers} ({error.args[0].str()}). "
-            "Check the address, or start a local broker with `headrace kafka`."
+            f"no answer from Kafka at {self.bootstrap_servers} ({cause}). "
+            "Check the address and the security protocol, or start a local broker with `headrace kafka`."
         )
 
-    def _common(self) -> dict[str, Any]:
-        return {
+    def _probe(self) -> KafkaError | None:
+        """Why connections fail, if they do. A call only times out: the cause goes to a callback, served by `poll`."""
+        errors: list[KafkaError] = []
+        admin, deadline = self.admin({"error_cb": errors.append}), time.monotonic() + _PROBE_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(KafkaException):
+                admin.list_topics(timeout=0.2)
+                return None
+            admin.poll(0)
+            if any(remedy_for(error) or error.code() == KafkaError._ALL_BROKERS_DOWN for error in errors):
+                break
+        return next(filter(remedy_for, errors), errors[0] if errors else None)
+
+    def _make(
+        self, kind: Callable[[dict[str, Any]], T], defaults: dict[str, Any], overrides: dict[str, Any] | None
+    ) -> T:
+        common = {
             "bootstrap.servers": self.bootstrap_servers,
             "client.id": "headrace",
             "allow.auto.create.topics": False,
@@ -90,3 +139,18 @@ class Cluster:
             # librdkafka would print every refused connection. Callers report what an outage means.
             "log_level": 2,
         }
+        try:
+            return kind({**common, **defaults, **self.client, **(overrides or {})})
+        except KafkaException as error:
+            cause = without_secrets(error.args[0].str(), self.client)
+            for name, path in self.client.items():
+                if name.endswith(".location") and name in cause and not Path(path).exists():
+                    cause = f"{name}: there is no file {path}"
+            raise HeadraceError(f"cannot use these Kafka settings: {cause}") from None
+
+
+def _log_denial(logged: set[str | None], error: KafkaError | None, message: Message) -> None:
+    """For heartbeats, whose fate nobody waits for."""
+    if error and forbidden(error) and message.topic() not in logged:
+        logged.add(message.topic())
+        logger.error("%s", denial(error, f"write to {message.topic()}"))

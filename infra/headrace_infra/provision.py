@@ -1,21 +1,36 @@
-"""Creates a loop's topics, and describes them."""
+"""Creates the topics of a loop that are missing, checks the others, and describes them."""
 
+import logging
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    ClusterMetadata,
+    ConfigResource,
+    ResourceType,
+)
 from confluent_kafka.cimpl import NewTopic
-from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+from tenacity import retry, retry_if_exception, stop_after_delay, wait_fixed
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
-from headrace_schemas.decisions import SHARDS
+from headrace_infra.refusals import DeniedError, denial, forbidden
+from headrace_infra.topic_plan import MOST_REPLICAS, Misfit, TopicPlan, misfits, plan_topics
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.topics import Topics
-from headrace_schemas.transitions import MAX_MESSAGE_BYTES
 
-_DAY_MS, _HOUR_MS = 86_400_000, "3600000"
+logger = logging.getLogger(__name__)
+
+_NAMED_MISFITS = 3
+# Brokers learn of a new topic a moment after the controller has confirmed it.
+_patiently = retry(
+    retry=retry_if_exception(lambda error: type(error) is UnavailableError),
+    stop=stop_after_delay(TIMEOUT_SECONDS),
+    wait=wait_fixed(0.02),
+    reraise=True,
+)
 
 
 class TopicFacts(NamedTuple):
@@ -26,49 +41,80 @@ class TopicFacts(NamedTuple):
 def create_topics(
     cluster: Cluster, topics: Topics, partitions: int, retention_days: float, joining: bool = False
 ) -> TopicFacts:
-    """Create those that are missing, and describe the transitions topic. Late rewards need those for `joining`."""
-    timed = {"cleanup.policy": "delete", "retention.ms": str(round(retention_days * _DAY_MS))}
-    kept = {"cleanup.policy": "compact", "retention.ms": "-1"}
-    # Compaction skips the active segment, so topics where only the newest record matters roll early.
-    newest = kept | {"segment.bytes": str(2**20)}
-    wanted = {
-        topics.transitions: (partitions, timed),
-        topics.rejected: (1, timed),
-        topics.journal: (1, timed),
-        topics.returns: (1, timed),
-        topics.agents: (1, {"cleanup.policy": "delete", "retention.ms": _HOUR_MS, "segment.ms": _HOUR_MS}),
-        # Pruned versions leave the disk once their segment has rolled.
-        topics.policies: (1, kept | {"segment.bytes": str(64 * 2**20), "segment.ms": _HOUR_MS}),
-        topics.control: (1, newest),
-        topics.guard: (1, newest),
-        topics.history: (1, {"cleanup.policy": "delete", "retention.ms": "-1"}),
-        topics.rollout: (1, newest),
-        topics.status: (1, newest),
-    }
-    if joining:
-        wanted |= {topics.decisions: (SHARDS, timed), topics.unjoined: (1, timed), topics.joins: (1, newest)}
-    # The broker's clock stamps records, so an agent with a wrong one cannot get its steps expired early.
-    always = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
-    always["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
+    """Create those that are missing, check the others, and describe the transitions topic.
+
+    Late rewards need those for `joining`.
+    """
     admin = cluster.admin()
-    try:
-        metadata = admin.list_topics(timeout=TIMEOUT_SECONDS)
-    except KafkaException as error:
-        raise cluster.unreachable(error) from error
-    replicas = min(3, len(metadata.brokers))
-    missing = [
-        NewTopic(name, count, replicas, config=config | always)
-        for name, (count, config) in wanted.items()
-        if name not in metadata.topics
-    ]
-    futures = admin.create_topics(missing, request_timeout=TIMEOUT_SECONDS) if missing else {}
-    for name, future in futures.items():
+    metadata, plans = survey(cluster, admin, topics, partitions, retention_days, joining)
+    found = find_misfits(admin, metadata, [plan for plan in plans if plan.name in metadata.topics])
+    if faults := [str(misfit) for misfit in found if misfit.fatal]:
+        # A running learner waits for the administrator, as it does for a broker.
+        raise UnavailableError(f"{_some(faults)}. `headrace topics CONFIG --check` lists all that is wrong.")
+    if found:
+        logger.warning("%s", _some(list(map(str, found))))
+    if missing := [plan for plan in plans if plan.name not in metadata.topics]:
+        _create(admin, missing, len(metadata.brokers))
+    if cluster.registry:
+        # Now, so that a running process never needs the registry to write.
+        for plan in plans:
+            for record in plan.records:
+                cluster.registry.id_for(plan.name, record)
+    return {plan.name: describe_topic(admin, plan.name) for plan in plans}[topics.transitions]
+
+
+def survey(
+    cluster: Cluster, admin: AdminClient, topics: Topics, partitions: int, retention_days: float, joining: bool
+) -> tuple[ClusterMetadata, list[TopicPlan]]:
+    """What the cluster has, and what a loop needs in a cluster of that size."""
+    metadata = cluster.ask(lambda seconds: admin.list_topics(timeout=seconds), topics.transitions)
+    replicas = cluster.replicas or min(MOST_REPLICAS, len(metadata.brokers))
+    return metadata, plan_topics(topics, partitions, retention_days, joining, replicas)
+
+
+@_patiently
+def find_misfits(admin: AdminClient, metadata: ClusterMetadata, plans: list[TopicPlan]) -> list[Misfit]:
+    """For topics that exist."""
+    resources = [ConfigResource(ResourceType.TOPIC, plan.name) for plan in plans]
+    answers = admin.describe_configs(resources, request_timeout=TIMEOUT_SECONDS) if plans else {}
+    found: list[Misfit] = []
+    for plan, resource in zip(plans, resources, strict=True):
+        entries = _result(answers[resource], f"read the settings of {plan.name}")
+        # A topic that another process is just creating shows no partitions yet.
+        if counts := [len(part.replicas) for part in metadata.topics[plan.name].partitions.values()]:
+            found += misfits(plan, len(counts), min(counts), {key: entry.value for key, entry in entries.items()})
+    return found
+
+
+def _create(admin: AdminClient, plans: list[TopicPlan], brokers: int) -> None:
+    if (replicas := plans[0].replicas) > brokers:
+        raise UnavailableError(f"kafka.replicas is {replicas}, but the cluster has {brokers} running")
+    new = [NewTopic(plan.name, plan.partitions, plan.replicas, config=plan.settings) for plan in plans]
+    for name, future in admin.create_topics(new, request_timeout=TIMEOUT_SECONDS).items():
         try:
             future.result()
         except KafkaException as error:
+            if forbidden(error.args[0]):
+                raise DeniedError(
+                    f"topic {name} is missing or hidden from this user, who may not create it. "
+                    "`headrace topics CONFIG` shows an administrator what to make."
+                ) from error
             if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise HeadraceError(f"cannot create topic {name}: {error.args[0].str()}") from error
-    return {name: describe_topic(admin, name) for name in wanted}[topics.transitions]
+
+
+def _some(lines: list[str]) -> str:
+    more = len(lines) - _NAMED_MISFITS
+    return "; ".join(lines[:_NAMED_MISFITS]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _result(answer: Future[Any], action: str) -> Any:
+    try:
+        return answer.result()
+    except KafkaException as error:
+        if forbidden(error.args[0]):
+            raise denial(error.args[0], action) from error
+        raise UnavailableError(f"cannot {action}: {error.args[0].str()}") from error
 
 
 def ask_about(admin: AdminClient, topic: str) -> Future[Any]:
@@ -77,10 +123,7 @@ def ask_about(admin: AdminClient, topic: str) -> Future[Any]:
 
 
 def facts_from(answer: Future[Any], topic: str) -> TopicFacts:
-    try:
-        description = answer.result()
-    except KafkaException as error:
-        raise UnavailableError(f"cannot describe topic {topic}: {error.args[0].str()}") from error
+    description = _result(answer, f"describe topic {topic}")
     if any(partition.leader is None for partition in description.partitions):
         raise UnavailableError(f"a partition of {topic} has no leader")
     return TopicFacts(str(description.topic_id), len(description.partitions))
@@ -89,19 +132,10 @@ def facts_from(answer: Future[Any], topic: str) -> TopicFacts:
 def partition_bounds(cluster: Cluster, topic: str) -> dict[int, tuple[int, int]]:
     """For each partition, its first offset and the one after its last."""
     with closing(cluster.consumer()) as consumer:
-        try:
-            partitions = consumer.list_topics(topic, timeout=TIMEOUT_SECONDS).topics[topic].partitions
-        except KafkaException as error:
-            raise cluster.unreachable(error) from error
+        partitions = cluster.ask(lambda seconds: consumer.list_topics(topic, seconds), topic).topics[topic].partitions
         return {number: cluster.bounds(consumer, topic, number) for number in partitions or [0]}
 
 
-@retry(
-    retry=retry_if_exception_type(UnavailableError),
-    stop=stop_after_delay(TIMEOUT_SECONDS),
-    wait=wait_fixed(0.02),
-    reraise=True,
-)
+@_patiently
 def describe_topic(admin: AdminClient, topic: str) -> TopicFacts:
-    """Patient, since brokers learn of a new topic a moment after the controller has confirmed it."""
     return facts_from(ask_about(admin, topic), topic)

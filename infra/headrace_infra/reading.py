@@ -11,12 +11,15 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message, TopicPartitio
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import ask_about, facts_from
+from headrace_infra.reframing import HELD_UP
+from headrace_infra.refusals import denial
 from headrace_schemas.errors import HeadraceError, MalformedError
 from headrace_schemas.records import RecordT, decode
 
 logger = logging.getLogger(__name__)
 
 _IDENTIFY_SECONDS = 2.0
+_DERAILING = (KafkaError._AUTO_OFFSET_RESET, KafkaError.TOPIC_AUTHORIZATION_FAILED, HELD_UP)
 
 
 class OffsetGoneError(HeadraceError):
@@ -31,6 +34,14 @@ def offset_of(message: Message) -> int:
 
 def place_of(message: Message) -> tuple[int, int]:
     return message.partition() or 0, offset_of(message)
+
+
+def raise_if_blocked(error: KafkaError, topic: str) -> None:
+    """For a reader's events that say why no record will come."""
+    if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+        raise denial(error, f"read {topic}")
+    if error.code() == HELD_UP:
+        raise UnavailableError(error.str())
 
 
 def decode_or_skip(message: Message, *kinds: type[RecordT]) -> RecordT | None:
@@ -97,6 +108,7 @@ class PartitionReader:
                 return None
             if error.code() == KafkaError._AUTO_OFFSET_RESET:
                 raise OffsetGoneError(f"{self._topic}[{self._partition}] does not hold offset {start}")
+            raise_if_blocked(error, self._topic)
         raise UnavailableError(f"no answer from Kafka at {self._cluster.bootstrap_servers} for {self._topic}")
 
     def newest(self, *kinds: type[RecordT]) -> tuple[RecordT, Message] | None:
@@ -150,10 +162,11 @@ class Tail(Generic[RecordT]):
             return self._start()
         if (first := self._consumer.poll(timeout_seconds)) is None:
             return []
-        arrivals = []
+        arrivals: list[Arrival[RecordT]] = []
         for message in [first, *self._consumer.consume(1000, 0)]:
             if error := message.error():
-                self._assigned &= error.code() != KafkaError._AUTO_OFFSET_RESET
+                # Starting again either finds the place, or raises the reason.
+                self._assigned &= error.code() not in _DERAILING
             elif (record := decode_or_skip(message, self._kind)) is not None:
                 arrivals.append(Arrival(record, message))
         return arrivals

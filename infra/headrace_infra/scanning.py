@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError, Message, TopicPartition
 
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import partition_bounds
-from headrace_infra.reading import OffsetGoneError, offset_of
+from headrace_infra.reading import OffsetGoneError, offset_of, raise_if_blocked
 from headrace_schemas.errors import HeadraceError
 
 Spans: TypeAlias = dict[int, tuple[int, int]]
@@ -52,6 +52,8 @@ def scan(cluster: Cluster, topic: str, spans: Spans) -> Generator[Message, None,
             error = message.error() if message is not None else None
             if error and error.code() == KafkaError._AUTO_OFFSET_RESET:
                 raise OffsetGoneError(f"retention deleted part of {topic} while it was being read; try again")
+            if error:
+                raise_if_blocked(error, topic)
             if message is None or (error and error.code() != KafkaError._PARTITION_EOF):
                 if time.monotonic() > deadline:
                     raise UnavailableError(f"no answer from Kafka at {cluster.bootstrap_servers} for {topic}")

@@ -8,15 +8,6 @@ from headrace_learner.plugins import checked_name
 from headrace_learner.section import Section
 
 
-class KafkaSettings(Section):
-    bootstrap_servers: str = Field(default="localhost:9092", min_length=1)
-    """Brokers to ask first, separated by commas."""
-    partitions: int = Field(default=4, ge=1, le=10_000)
-    """Partitions of the transitions topic, when the learner creates it."""
-    retention_days: float = Field(default=30.0, gt=0, le=36_500)
-    """How long new topics keep steps, rejections and the journal."""
-
-
 class ExplorationSettings(Section):
     schedule: Literal["linear", "exponential", "constant"] = "linear"
     """`linear`, `exponential`, or `constant`, which stays at `start`."""

@@ -9,7 +9,12 @@ BACKSLASH_HINT = "write a path with backslashes in 'single quotes', or with forw
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+        hide_input_in_errors=True,
     )
 
     @field_validator("*", mode="before")
@@ -20,5 +25,5 @@ class Section(BaseModel):
             if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
                 raise ValueError(f"is not a switch, but got {str(value).lower()}")
             if isinstance(value, str) and any(character < " " for character in value):
-                raise ValueError(f"got a control character in {value!r}; {BACKSLASH_HINT}")
+                raise ValueError(f"got a control character, such as a line break; {BACKSLASH_HINT}")
         return given

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from headrace_learner.join.timing import reach_back
+from headrace_learner.kafka_settings import KafkaSettings
 from headrace_learner.loop_settings import (
     AlertSettings,
     CheckpointSettings,
     EnvironmentSettings,
     ExplorationSettings,
-    KafkaSettings,
     MetricSettings,
     RolloutSettings,
 )

@@ -52,7 +52,7 @@ def load_settings(path: Path) -> Settings:
     except SourceError as error:
         given = getattr(error.__cause__, "doc", None)
         names = [name for name, value in os.environ.items() if name.startswith("HEADRACE_") and value == given]
-        raise SettingsError(f'{", ".join(names) or error}: expected JSON, as in [64, 64] or ["path"]') from error
+        raise SettingsError(f'{", ".join(names) or error}: expected JSON, as in [64, 64] or ["path"]') from None
     except ValidationError as error:
         raise SettingsError(
             "\n".join(f"{_origin(fault, path)}: {_explain(fault)}" for fault in error.errors())
@@ -69,13 +69,21 @@ def _parse(path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
-        line, hint = re.sub(r"(?<=://)[^/]*@", "", line), ""  # A URL may hold a password.
+        *before, line = (part.strip() for part in text.split("\n")[: int(place[1]) if place else None])
+        line, hint = re.sub(r"(?<=://).*@", "", line), ""  # A URL may hold a password.
         if re.search("[\u2018\u2019\u201c-\u201e]", line):
             hint = '; use straight quotes (") instead of curly ones'
         elif "\\" in line:
             hint = f"; {BACKSLASH_HINT}"
-        raise SettingsError(f"{path}: {error}: {line[:200]!r}{hint}") from error
+        quote = f": {line[:200]!r}" if _quotable(line, before) else ""
+        raise SettingsError(f"{path}: {error}{quote}{hint}") from None
+
+
+def _quotable(line: str, before: list[str]) -> bool:
+    """Only the line of a known key outside [kafka]: any other may be a password under a misspelt name."""
+    table = next((earlier.strip("[").partition("]")[0] for earlier in before[::-1] if earlier.startswith("[")), "")
+    key = f"{table}.{line.partition('=')[0].strip()}".lstrip(".")
+    return key in _keys(Settings) and not key.startswith("kafka")
 
 
 def _origin(fault: ErrorDetails, path: Path) -> str:
@@ -91,7 +99,8 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
         for mirror in settings.checkpoints.mirrors
     )
     checkpoints = settings.checkpoints.model_copy(update={"mirrors": mirrors})
-    return settings.model_copy(update={"data_dir": folder / settings.data_dir.expanduser(), "checkpoints": checkpoints})
+    data_dir, kafka = folder / settings.data_dir.expanduser(), settings.kafka.anchored(folder)
+    return settings.model_copy(update={"data_dir": data_dir, "checkpoints": checkpoints, "kafka": kafka})
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -107,7 +116,8 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}".replace(f"{key}: {key}: ", f"{key}: ").removeprefix(": ")
     expected = {"tuple_type": "expected a list in [brackets]", "model_type": "expected a table"}.get(fault["type"])
-    return f"{key}: {expected or fault['msg'].replace('Input should be', 'expected')}, got {fault['input']!r}"
+    got = "" if key.startswith("kafka") else redacted(f", got {fault['input']!r}")
+    return f"{key}: {expected or fault['msg'].replace('Input should be', 'expected')}{got}"
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
@@ -121,9 +131,11 @@ def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
 
 
 def differences(old: BaseModel, new: BaseModel) -> dict[str, str]:
-    """For each dotted key that changed, its old and new value."""
+    """For each dotted key that changed, its old and new value. A secret's are stars."""
     before, after = _flatten(old.model_dump(mode="json")), _flatten(new.model_dump(mode="json"))
-    keys = sorted(key for key in before | after if before.get(key) != after.get(key))
+    # Stars all look alike, so it is the values themselves that are compared.
+    was, now = _flatten(old.model_dump()), _flatten(new.model_dump())
+    keys = sorted(key for key in before | after if was.get(key) != now.get(key))
     return {key: redacted(f"{key}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}") for key in keys}
 
 

@@ -214,6 +214,8 @@ def test_template_shows_the_defaults(load, env, shortest):
         "metrics.prometheus_port",
         "rollout.validation_env",
         "checkpoints.interval_episodes",
+        *(f"kafka.{key}" for key in ("replicas", "security_protocol", "ssl_ca_location", "schema_registry_url")),
+        *(f"kafka.sasl_{key}" for key in ("mechanism", "username", "password")),
     }
 
 

@@ -1,3 +1,8 @@
+import json
+
+from headrace_schemas.framing import schema_text
+
+
 def plain(**changes):
     """A `Transition` as a producer in another language would fill it in."""
     return {
@@ -22,3 +27,8 @@ def plain(**changes):
         "arm": "candidate",
         "exploration": 0.5,
     } | changes
+
+
+def transition_schema(*new_fields):
+    schema = json.loads(schema_text("Transition"))
+    return schema | {"fields": [*schema["fields"], *new_fields]}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -42,10 +43,20 @@ def free_port(port: int = 0) -> int:
         raise HeadraceError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from error
 
 
-class LocalBroker:
-    """One KRaft node that keeps its topics in `folder`. Port 0 takes any free one."""
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
 
-    def __init__(self, folder: Path, port: int = 0) -> None:
+
+class LocalBroker:
+    """One KRaft node that keeps its topics in `folder`. Port 0 takes any free one.
+
+    `properties` replace or add to the broker's. Nodes of one cluster share a `cluster_id`.
+    """
+
+    def __init__(
+        self, folder: Path, port: int = 0, properties: Mapping[str, object] | None = None, cluster_id: str | None = None
+    ) -> None:
+        self._overrides, self._cluster_id = properties or {}, cluster_id or new_cluster_id()
         self._folder = folder.resolve()
         self.port = port
         self._running = ExitStack()
@@ -61,8 +72,8 @@ class LocalBroker:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def start(self) -> None:
-        """Returns once the broker answers."""
+    def start(self, wait: bool = True) -> None:
+        """With `wait`, returns once the broker answers. One of several can do that only when most have started."""
         if "," in str(self._folder):
             raise HeadraceError(f"Kafka cannot keep its data in a path with a comma: {self._folder}")
         try:
@@ -79,10 +90,11 @@ class LocalBroker:
             properties = self._folder / "server.properties"
             properties.write_text(self._properties(), encoding="ascii")
             if not (self._folder / "topics" / "meta.properties").exists():
-                _format(java, properties)
+                _format(java, properties, self._cluster_id)
             self.child = Child([*java, "kafka.Kafka", properties], self._folder / "kafka.log", _environment())
             stack.callback(self.child.stop)
-            self._await_answer()
+            if wait:
+                self.await_answer()
             self._running = stack.pop_all()
 
     def stop(self) -> None:
@@ -115,9 +127,9 @@ class LocalBroker:
             "broker.heartbeat.interval.ms": 500,
             "broker.session.timeout.ms": 4000,
         }
-        return "".join(f"{key}={value}\n" for key, value in settings.items())
+        return "".join(f"{key}={value}\n" for key, value in {**settings, **self._overrides}.items())
 
-    def _await_answer(self) -> None:
+    def await_answer(self) -> None:
         admin = Cluster(self.bootstrap_servers).admin({"reconnect.backoff.max.ms": 100})
         deadline = time.monotonic() + _START_SECONDS
         while self.child.running and time.monotonic() < deadline:
@@ -127,8 +139,7 @@ class LocalBroker:
         raise HeadraceError(f"Kafka did not start. {self.child.log} ends with:\n{self.child.last_lines()}")
 
 
-def _format(java: list[str | Path], properties: Path) -> None:
-    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+def _format(java: list[str | Path], properties: Path, cluster_id: str) -> None:
     command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "-c", properties]
     result = subprocess.run(command, capture_output=True, text=True, timeout=_START_SECONDS, env=_environment())
     if result.returncode:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from confluent_kafka import KafkaError
 
-from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
+from headrace_infra.kafka import TIMEOUT_SECONDS, UnavailableError
 from headrace_infra.provision import create_topics
 from headrace_learner.debug.search import Found, Search
 from headrace_learner.settings import Settings
@@ -20,7 +20,7 @@ def copy_steps(found: Iterable[Found], source: Search, target: Settings) -> int:
     """Gives the count. Forgotten steps stay behind, and the same copy made twice is stored once."""
     if (theirs := target.spaces.resolve()) != (spaces := source.spaces):
         raise HeadraceError(f"--copy-to: {target.name!r} has {theirs}, but these steps have {spaces}")
-    cluster, codec, kafka = Cluster(target.kafka.bootstrap_servers), TransitionCodec(spaces), target.kafka
+    cluster, codec, kafka = target.kafka.cluster, TransitionCodec(spaces), target.kafka
     joining = bool(target.rewards.window_seconds)
     if create_topics(cluster, target.topics, kafka.partitions, kafka.retention_days, joining).id == source.topic_id():
         raise HeadraceError("--copy-to: expected another loop, or these steps would count twice")

@@ -12,7 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message,
 from msgspec.structs import replace
 
 from headrace_infra import telemetry
-from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster
+from headrace_infra.kafka import TIMEOUT_SECONDS
 from headrace_infra.provision import create_topics, describe_topic
 from headrace_infra.reading import newest_record, offset_of
 from headrace_learner.join.cache import JoinCache
@@ -39,7 +39,7 @@ class Joiner:
     """`member` names it in the group, so that after a restart it has its shards back at once."""
 
     def __init__(self, settings: Settings, folder: Path, member: str, hurry: bool = False) -> None:
-        self._cluster, self._topics = Cluster(settings.kafka.bootstrap_servers), settings.topics
+        self._cluster, self._topics = settings.kafka.cluster, settings.topics
         self._rules, self._hurry = settings.rewards.rules(), hurry
         self._shards: dict[int, Shard] = {}
         self._work, self._ticked_at, self._assigned = 0, -math.inf, False

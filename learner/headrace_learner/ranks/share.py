@@ -11,7 +11,6 @@ import numpy as np
 from msgspec import Struct
 
 from headrace_infra import logs
-from headrace_infra.kafka import Cluster
 from headrace_infra.provision import TopicFacts
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.keeper import Keeper
@@ -102,7 +101,7 @@ class Share:
                 logger.info("stored steps are relabelled, from %s to %s", old or "raw rewards", new or "raw rewards")
         self._cursor, self._shaping_failures = self._resumed.cursor if self._resumed else Cursor(), 0
         self._alerts.forget("shaping")
-        cluster = Cluster(settings.kafka.bootstrap_servers)
+        cluster = settings.kafka.cluster
         ingest = Ingest(cluster, settings.topics, facts, self.store, self._alerts, self.trainer.phases, seat)
         self._ingest, ingest.listener = stack.enter_context(closing(ingest)), self._take
         self._earned: list[tuple[int, bytes]] = []

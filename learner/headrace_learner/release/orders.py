@@ -10,12 +10,13 @@ from typing import NamedTuple
 import msgspec
 from confluent_kafka import KafkaException
 from msgspec.structs import replace
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import PartitionReader
+from headrace_infra.refusals import denial, forbidden
 from headrace_schemas.control import Change, Control, Kind, obeying
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Rollout, VersionRef, encode, now_micros
@@ -177,7 +178,7 @@ class Orders:
         """Two commands at once share a transactional id, so one is fenced, and starts again from the other's order."""
         rollout = policies.required_rollout(self._cluster, self._topics)
         patiently = Retrying(
-            retry=retry_if_exception_type(KafkaException),
+            retry=retry_if_exception(lambda error: isinstance(error, KafkaException) and not forbidden(error.args[0])),
             stop=stop_after_attempt(8),
             wait=wait_random(0, 1),
             reraise=True,
@@ -185,6 +186,8 @@ class Orders:
         try:
             return patiently(self._commit, decide, rollout)
         except KafkaException as error:
+            if forbidden(error.args[0]):
+                raise denial(error.args[0], "give orders") from error
             raise HeadraceError(f"Kafka has not taken the order: {error.args[0].str()}") from error
 
     def _commit(self, decide: Callable[[Control, Rollout], _Order], rollout: Rollout) -> Change:

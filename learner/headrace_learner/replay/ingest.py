@@ -14,6 +14,7 @@ from headrace_infra import telemetry
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import TopicFacts, ask_about, describe_topic, facts_from
 from headrace_infra.reading import offset_of
+from headrace_infra.reframing import HELD_UP
 from headrace_learner.alerts import Alerts
 from headrace_learner.ranks.seat import ALONE, Seat
 from headrace_learner.replay.blocks import Bookmark, Entry
@@ -139,6 +140,7 @@ class Ingest:
             size, count = size + len(message), count + 1
         if batch:
             self._store_batch(batch)
+            self._alerts.clear("held up")
         if event is not None:
             self._handle(event)
         return self.reach().lag > 0
@@ -296,6 +298,8 @@ class Ingest:
                 f"a batch of messages near offset {event.offset()} of {self._topic}[{partition}] cannot be read "
                 f"({error.str()}), and its steps are not stored. Check the broker's disk.",
             )
+        elif error.code() in (HELD_UP, KafkaError.TOPIC_AUTHORIZATION_FAILED):
+            self._alerts.set("held up", f"steps wait in {self._topic}: {error.str()}")
         else:
             logger.warning("reading %s: %s", self._topic, error.str())
 

@@ -4,7 +4,6 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace_infra.kafka import Cluster
 from headrace_learner.alerts import Alerts
 from headrace_learner.release.tenure import Tenure
 from headrace_learner.settings import Settings
@@ -20,7 +19,7 @@ class Host(NamedTuple):
 
     @classmethod
     def of(cls, config: Path, settings: Settings, alerts: Alerts) -> "Host":
-        cluster, topics = Cluster(settings.kafka.bootstrap_servers), settings.topics
+        cluster, topics = settings.kafka.cluster, settings.topics
         return cls(alerts, Heartbeat(cluster, topics, alerts), Tenure(cluster, topics), _git_commit(config.parent))
 
 

@@ -47,7 +47,7 @@ class Learner:
     def _open(self, stack: ExitStack, host: Host) -> None:
         settings, topics, kafka = self._settings, self._settings.topics, self._settings.kafka
         team, spaces = self.team, self.team.spaces
-        cluster = Cluster(kafka.bootstrap_servers)
+        cluster = kafka.cluster
         joining = settings.rewards.window_seconds is not None
         facts = create_topics(cluster, topics, kafka.partitions, kafka.retention_days, joining)
         host.tenure.check()

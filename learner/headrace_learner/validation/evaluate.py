@@ -7,7 +7,6 @@ import numpy as np
 
 from headrace_agents.policy import Policy
 from headrace_infra import policies
-from headrace_infra.kafka import Cluster
 from headrace_infra.reading import PartitionReader
 from headrace_learner.settings import Settings
 from headrace_learner.validation import off_policy
@@ -22,7 +21,7 @@ _EPISODES, _T = 20, 2.093
 
 
 def evaluate(settings: Settings, ref: VersionRef, live_ref: VersionRef) -> Report:
-    cluster = Cluster(settings.kafka.bootstrap_servers)
+    cluster = settings.kafka.cluster
     with PartitionReader(cluster, settings.topics.policies) as reader:
         policy = Policy(policies.fetch(reader, ref))
         live = Policy(policies.fetch(reader, live_ref)) if live_ref.version not in (0, ref.version) else None

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from headrace_schemas.records import VersionRef
 
+KAFKA_VARIABLE = "HEADRACE_VALIDATION_KAFKA"
+"""Gives the child the settings under [kafka], whose secrets must not be written to the job's file."""
+
 
 class Job(Struct):
     settings: str

@@ -3,7 +3,6 @@
 import time
 from functools import partial
 
-from headrace_infra.kafka import Cluster
 from headrace_infra.reading import newest_record
 from headrace_learner.ranks.team import Team
 from headrace_learner.settings import Settings
@@ -20,7 +19,7 @@ _CHECK_SECONDS = 1.0
 class Watch:
     def __init__(self, settings: Settings, host: Host, team: Team) -> None:
         self._team = team
-        cluster, topic = Cluster(settings.kafka.bootstrap_servers), settings.topics.returns
+        cluster, topic = settings.kafka.cluster, settings.topics.returns
         last = newest_record(cluster, topic, ReturnSummary)
         self.returns = ReturnWatch(settings, partial(host.heartbeat.produce, topic), last.time if last else 0)
         self._fleet = FleetWatch(cluster, settings.topics)
