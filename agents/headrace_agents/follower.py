@@ -1,6 +1,7 @@
 """Follows the rollout and control topics in the background, and swaps in the policies that they name."""
 
 import logging
+import math
 import threading
 import time
 from contextlib import suppress
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.25
 _PATIENCE_SECONDS, _BASELINE_PATIENCE_SECONDS = 2.0, 1.0
+_WARN_SECONDS = 4.0
 _FETCH_SECONDS = 0.25
 _REFETCH_SECONDS = 1.0
 _MAX_PENDING = 16
@@ -70,11 +72,15 @@ class Follower:
             logger.warning("starting on the baseline: %s", self._problem)
             self._ready.set()
         deadline, name = time.monotonic() + timeout_seconds - patience, self._topics.name
+        warn_at = time.monotonic() + _WARN_SECONDS
         while not self._ready.wait(min(_POLL_SECONDS, deadline - time.monotonic())):
             if self._denied:
                 raise DeniedError(f"no policy for {name!r}: {self._problem}")
             if time.monotonic() >= deadline:
                 raise UnavailableError(f"no policy for {name!r} after {timeout_seconds:g} s: {self._problem}")
+            if time.monotonic() >= warn_at:
+                warn_at = math.inf
+                logger.warning("still waiting for a policy: %s", self._problem)
 
     def close(self) -> None:
         self._stop.set()

@@ -1,6 +1,8 @@
 """Kafka clients, with the settings that keep them from losing, reordering or skipping records."""
 
 import logging
+import math
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -22,7 +24,7 @@ from headrace_schemas.errors import HeadraceError
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 10.0
-_GLANCE_SECONDS, _PROBE_SECONDS = 1.0, 3.0
+_GLANCE_SECONDS, _PROBE_SECONDS, _WRONG_ADDRESS_SECONDS = 1.0, 3.0, 4.0
 _NO_SUCH_TOPIC = (KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART)
 _SILENCES = (KafkaError._TIMED_OUT, KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN)
 
@@ -37,6 +39,7 @@ class Cluster:
     registry: Registry | None = None
     replicas: int | None = None
     """For new topics. By default, as many as there are brokers, up to three."""
+    _answered: threading.Event = field(default_factory=threading.Event, init=False, repr=False, compare=False)
 
     def producer(self, overrides: dict[str, Any] | None = None) -> Producer:
         settings: dict[str, Any] = {
@@ -71,31 +74,51 @@ class Cluster:
         self, consumer: Consumer, topic: str, partition: int, timeout_seconds: float = TIMEOUT_SECONDS
     ) -> tuple[int, int]:
         """A partition's first offset, and the one after its last."""
-        place = TopicPartition(topic, partition)
-        return self.ask(lambda seconds: consumer.get_watermark_offsets(place, seconds), topic, timeout_seconds)
+
+        def watermarks(seconds: float) -> tuple[int, int]:
+            try:
+                return consumer.get_watermark_offsets(TopicPartition(topic, partition), seconds)
+            except KafkaException as error:
+                # Only its metadata tells a topic that ACLs hide from one that is missing.
+                missing = error.args[0].code() in _NO_SUCH_TOPIC
+                if missing and (fault := consumer.list_topics(topic, seconds).topics[topic].error) and forbidden(fault):
+                    raise denial(fault, f"describe {topic}") from error
+                raise
+
+        return self.ask(watermarks, topic, timeout_seconds)
 
     def ask(self, question: Callable[[float], T], topic: str, timeout_seconds: float = TIMEOUT_SECONDS) -> T:
         """Repeat a call that takes a timeout. The first is short, so that a wrong password is found out early."""
-        deadline, seconds = time.monotonic() + timeout_seconds, min(_GLANCE_SECONDS, timeout_seconds)
-        cause = None
+        started, seconds = time.monotonic(), min(_GLANCE_SECONDS, timeout_seconds)
+        probed, cause = False, None
         while True:
             try:
-                return question(seconds)
+                answer = question(seconds)
             except KafkaException as error:
                 fault: KafkaError = error.args[0]
-                if fault.code() in _NO_SUCH_TOPIC:
-                    raise UnavailableError(
-                        f"Kafka at {self.bootstrap_servers} has no topic {topic}. "
-                        "Check the name, or start the learner with `headrace learn`."
-                    ) from error
-                if forbidden(fault):
-                    raise denial(fault, f"describe {topic}") from error
-                if cause is None and fault.code() in _SILENCES:
-                    cause = self._probe() or fault
-                if (seconds := deadline - time.monotonic()) <= 0 or (cause is not None and remedy_for(cause)):
-                    raise self.explain(cause or fault) from error
-                # Just after a topic is made or a broker starts, the partition's leader does not know its role yet.
-                time.sleep(0.02)
+            else:
+                self._answered.set()
+                return answer
+            if fault.code() in _NO_SUCH_TOPIC:
+                raise UnavailableError(
+                    f"Kafka at {self.bootstrap_servers} has no topic {topic}. "
+                    "Check the name, or start the learner with `headrace learn`."
+                )
+            if forbidden(fault):
+                raise denial(fault, f"describe {topic}")
+            if not probed and fault.code() in _SILENCES:
+                probed, cause = True, self._probe()
+                timeout_seconds = min(timeout_seconds, self._patience_for(cause))
+            if (seconds := started + timeout_seconds - time.monotonic()) <= 0:
+                raise self.explain(cause or fault)
+            # Just after a topic is made or a broker starts, the partition's leader does not know its role yet.
+            time.sleep(0.02)
+
+    def _patience_for(self, cause: KafkaError | None) -> float:
+        """A cluster that has answered before is more likely restarting than misnamed."""
+        if cause and remedy_for(cause):
+            return 0.0
+        return _WRONG_ADDRESS_SECONDS if cause and not self._answered.is_set() else math.inf
 
     def unreachable(self, error: KafkaException) -> UnavailableError:
         fault = error.args[0]

@@ -13,15 +13,19 @@ from confluent_kafka.schema_registry import SchemaRegistryClient, topic_record_s
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from headrace_agents import decisions
 from headrace_infra.kafka import UnavailableError
 from headrace_infra.provision import create_topics, partition_bounds
 from headrace_infra.reading import PartitionReader
 from headrace_infra.refusals import DeniedError
 from headrace_infra.registry import Registry
 from headrace_learner.alerts import Alerts
+from headrace_learner.join.joiner import Joiner
+from headrace_learner.join.progress import Progress
 from headrace_learner.replay.ingest import Ingest
 from headrace_learner.replay.store import ReplayStore
-from headrace_schemas.framing import HEADER_BYTES, frame, record_names
+from headrace_schemas.decisions import encode_events
+from headrace_schemas.framing import HEADER_BYTES, frame, record_names, schema_text, unframe
 from headrace_schemas.records import Rejection
 from tests.support.plain_steps import plain, transition_schema
 from tests.support.registry import StandInRegistry
@@ -104,7 +108,7 @@ def test_a_whole_loop_writes_what_confluents_deserializer_reads_and_takes_both_f
     status = loop.until(lambda status: status.stored == 56, "the unframed steps")
     assert status.rejected == 0
     assert {0.25, 0.5, 0.75, 2.0} <= set(loop.stored_steps()["reward"])
-    assert loop.here("replay", "--agent", "framed")["steps"]
+    assert len(loop.here("replay", "--agent", "framed")["rows"]) == 4
     assert "s3cr3t" not in loop.learner.log.read_text()
 
 
@@ -132,6 +136,31 @@ def test_ingest_waits_for_a_registry_that_is_down_and_skips_nothing(loop, regist
     registry.down = False
     rig.until(lambda: rig.counts == (3, 0))
     assert not rig.alerts.messages
+
+
+def test_a_joiner_waits_for_a_registry_that_is_down_and_skips_nothing(loop, registry, caplog):
+    loop.configure(kafka={"schema_registry_url": registry.url}, rewards={"window_seconds": 600})
+    schema = json.loads(schema_text("Events"))
+    serialiser = AvroSerializer(
+        SchemaRegistryClient({"url": registry.url}),
+        json.dumps(schema | {"fields": [*schema["fields"], SITE]}),
+        conf={"subject.name.strategy": topic_record_subject_name_strategy},
+    )
+    [(events, _, shard)] = encode_events([decisions.reward("one", 1.0, None, None)], "shop")
+    value = serialiser(unframe(events, "Events")[1], SerializationContext(loop.topics.decisions, MessageField.VALUE))
+
+    with Joiner(loop.settings, loop.folder / "cache", "member", hurry=True) as joiner:
+
+        def counts():
+            joiner.step()
+            return Progress.read(loop.cluster, loop.topics).counts
+
+        registry.down = True
+        loop.produce(loop.topics.decisions, [value], partition=shard)
+        wait_until(lambda: counts()["rewards"] == 0 and "no answer from the schema" in caplog.text, "the warning")
+        registry.down = False
+        wait_until(lambda: counts()["rewards"] == 1, "the reward")
+        assert "malformed" not in counts()
 
 
 def test_an_agent_acts_and_spools_while_the_registry_is_down(stand_in, registry, caplog):

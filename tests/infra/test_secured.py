@@ -100,15 +100,13 @@ def test_every_role_does_its_work_under_the_documented_acls_and_no_password_is_k
         agent.reward("one", 5.0)
         loop.produce(loop.topics.transitions, [b"junk"])
         loop.until(lambda status: (status.stored, status.rejected) == (101, 1), "the steps, and the joined one")
-        # Only a version that the learner's child has validated goes live.
-        status = loop.until(lambda status: status.live_version > 1, "a trained version")
-        wait_until(lambda: agent.version > 1, "the agent to follow")
+        latest = loop.until(lambda status: status.latest_version > 1, "a trained version").latest_version
         wait_until(lambda: loop.records(loop.topics.agents, AgentReport), "an agent's report")
 
         sign_in(loop, secured, "operator")
-        loop.here("policies rollback", "--version", 1)
-        wait_until(lambda: agent.version == 1, "the agent to obey")
-    assert loop.here("policies label", status.live_version, "good")
+        loop.here("policies promote", latest)
+        wait_until(lambda: agent.version == latest, "the agent to obey")
+        loop.until(lambda status: status.live_version == latest, "the learner to obey")
 
     sign_in(loop, secured, "read-only")
     assert loop.here("status")["stored"] == 101
@@ -118,14 +116,19 @@ def test_every_role_does_its_work_under_the_documented_acls_and_no_password_is_k
     assert loop.exported()
     assert SECRET not in json.dumps(Views(loop.settings.kafka.cluster, loop.topics).overview("1h"), default=str)
 
+    assert (server.stop(), joiner.stop()) == (0, 0)
+    loop.stop()
+
+    # Only a second start has anything to read back.
+    sign_in(loop, secured, "learner")
+    assert loop.here("learn", "--until-idle", "--no-join")["branch"] == 2
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     validator = Validator(loop.settings, loop.records(loop.topics.rollout, Rollout)[-1].latest, NO_VERSION)
     [job] = tmp_path.glob("headrace-validation-*/job.json")
     assert SECRET not in job.read_text()
+    assert wait_until(validator.result, "the validation").passed
     validator.close()
 
-    assert (server.stop(), joiner.stop()) == (0, 0)
-    loop.stop()
     assert list(loop.settings.loop_dir.glob("checkpoints/*.checkpoint"))
     logs = caplog.text + "".join(child.log.read_text() for child in (loop.learner, joiner, server))
     assert not re.findall(r"(?i).*authorization.failed.*", logs)

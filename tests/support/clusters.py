@@ -68,6 +68,7 @@ class SecuredBroker(LocalBroker):
         properties = {
             "listeners": f"PLAINTEXT://127.0.0.1:{plain},SASL_SSL://{self.address},CONTROLLER://127.0.0.1:{controller}",
             "controller.quorum.voters": f"1@127.0.0.1:{controller}",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": folder / "broker.pem",
             "sasl.enabled.mechanisms": "SCRAM-SHA-512",
