@@ -14,7 +14,7 @@ from random import Random
 from typing import NamedTuple
 
 from headrace_agents.baseline import Baseline
-from headrace_agents.checks import InputError
+from headrace_agents.checks import InputError, refuse
 from headrace_agents.follower import Follower
 from headrace_agents.reporter import Reporter
 from headrace_agents.sender import Delivery, Sender
@@ -45,9 +45,11 @@ class Options(NamedTuple):
 
 
 def checked_cluster(servers: object, kafka: object, registry: object) -> Cluster:
-    """No error quotes a value, since any may hold a password."""
+    """No error quotes a value that may hold a password."""
+    if isinstance(servers, Mapping):
+        raise InputError("bootstrap_servers: expected text; give librdkafka settings as kafka={...}")
     if not isinstance(servers, str) or not servers:
-        raise InputError("bootstrap_servers: expected text such as 'host1:9092,host2:9092'")
+        raise refuse("bootstrap_servers", "text such as 'host1:9092,host2:9092'", servers)
     kafka, registry = kafka or {}, {"url": registry} if isinstance(registry, str) else registry or {}
     if not isinstance(kafka, Mapping) or not all(isinstance(name, str) for name in kafka):
         raise InputError("kafka: expected a dict of librdkafka settings")

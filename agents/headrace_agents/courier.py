@@ -49,7 +49,7 @@ class Courier:
         self._unreported_loss = 0
         self._spool_error: str | None = None
         self._respool_at = 0.0
-        self._warned: str | None = None
+        self._warned: set[str] = set()
         self._refusal: str | None = None
         self.offsets: dict[int, int] = {}
         """For each partition of the transitions topic, the offset after the last message acknowledged there."""
@@ -89,10 +89,11 @@ class Courier:
                 self._reconnect()
         finally:
             self._spill(0.0 if self.stalled else STALL_SECONDS, MEMORY_BYTES)
-        if (problem := self.problem if self.stalled else None) != self._warned:
-            self._warned = problem
-            if problem:
-                logger.warning("%s: keeping steps in %s", problem, self._spool.folder)
+        if not self.stalled:
+            self._warned.clear()
+        elif self.problem not in self._warned:
+            self._warned.add(self.problem)
+            logger.warning("%s: keeping steps in %s", self.problem, self._spool.folder)
 
     def close(self) -> None:
         """Whatever is still in memory goes to the spool, or is counted as lost."""

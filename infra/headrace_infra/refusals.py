@@ -42,5 +42,7 @@ def remedy_for(error: KafkaError) -> str | None:
 
 def gist(error: KafkaError) -> str:
     """Without the broker's name and the timings, so that the same fault always reads the same."""
+    if error.code() == KafkaError._ALL_BROKERS_DOWN:  # librdkafka gives no other error for a connection that is closed.
+        return "connections are dropped, as by a broker that is down or that expects TLS or SASL"
     text = re.sub(r"^\S+/(bootstrap|\d+): | \(after \d+ms in state .*", "", error.str())
     return " ".join(text.split())

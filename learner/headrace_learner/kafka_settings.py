@@ -1,16 +1,19 @@
-"""The [kafka] section, and the one place where settings become a `Cluster`."""
+"""The [kafka] section, and the one place where settings become a `Cluster`.
+
+The maths imports the settings, so Kafka's modules are imported here only when they are used.
+"""
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from headrace_infra.client_settings import check_client, check_servers
-from headrace_infra.kafka import Cluster
-from headrace_infra.registry import registry_at, split_url
 from headrace_learner.section import Section
 from headrace_schemas.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace_infra.kafka import Cluster
 
 _OWN_KEYS = {
     "security.protocol": "security_protocol",
@@ -55,6 +58,8 @@ class KafkaSettings(Section):
     @field_validator("bootstrap_servers")
     @classmethod
     def _is_an_address(cls, servers: str) -> str:
+        from headrace_infra.client_settings import check_servers
+
         return check_servers(servers)
 
     @field_validator("security_protocol", mode="before")
@@ -75,6 +80,8 @@ class KafkaSettings(Section):
     @field_validator("client")
     @classmethod
     def _known_to_librdkafka(cls, client: dict[str, SecretStr]) -> dict[str, SecretStr]:
+        from headrace_infra.client_settings import check_client
+
         for name in sorted(client.keys() & _OWN_KEYS):
             raise ValueError(f"give {name} as kafka.{_OWN_KEYS[name]}")
         check_client(_revealed(client))
@@ -83,6 +90,8 @@ class KafkaSettings(Section):
     @field_validator("schema_registry_url")
     @classmethod
     def _is_a_url(cls, url: SecretStr | None) -> SecretStr | None:
+        from headrace_infra.registry import split_url
+
         if url:
             split_url(url.get_secret_value())
         return url
@@ -107,7 +116,10 @@ class KafkaSettings(Section):
         return self.security_protocol or ("sasl_ssl" if self._signs_in else "ssl" if tls else "plaintext")
 
     @property
-    def cluster(self) -> Cluster:
+    def cluster(self) -> "Cluster":
+        from headrace_infra.kafka import Cluster
+        from headrace_infra.registry import registry_at
+
         named = {
             "security.protocol": self._protocol,
             "sasl.mechanism": self._protocol.startswith("sasl") and (self.sasl_mechanism or "SCRAM-SHA-512"),

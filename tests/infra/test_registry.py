@@ -219,6 +219,15 @@ def test_a_wrong_password_or_path_is_not_taken_for_an_unknown_id(registry):
         Registry({"url": f"{registry.url}/elsewhere"}).writer(1)
 
 
+def test_a_missing_extra_is_named():
+    code = (
+        "import sys, headrace_agents; sys.modules['authlib'] = None; "
+        "headrace_agents.Agent('a', '127.0.0.1:1', schema_registry='http://127.0.0.1:1')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "install Headrace's [registry] extra" in result.stderr.splitlines()[-1]
+
+
 def test_the_registrys_libraries_are_loaded_only_when_it_is_named():
     code = "import sys, headrace_agents, headrace_learner.settings_file; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import traceback
 
 import pytest
@@ -69,6 +71,11 @@ def test_the_file_and_the_environment_become_librdkafka_settings(load, tmp_path,
         "ssl.key.password": "1.50",
     }
     assert KafkaSettings(**json.loads(kafka.revealed())) == kafka
+
+
+def test_importing_the_settings_loads_no_kafka_client():
+    code = "import sys, headrace_learner.settings; sys.exit('confluent_kafka' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_no_view_of_the_settings_shows_a_secret_and_a_changed_one_is_still_noticed(load):
