@@ -2,7 +2,7 @@
 
 import math
 from random import Random
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -14,8 +14,8 @@ from headrace_agents.exploration import bounded_noise, epsilon_greedy
 from headrace_agents.policy import Policy
 from headrace_agents.serving import Serving, Sight
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.spaces import Space
-from headrace_schemas.steps import BASELINE, CANDIDATE, LIVE, unpack_masks
+from headrace_schemas.spaces import Space, Spaces
+from headrace_schemas.steps import BASELINE, CANDIDATE, LIVE, mask_bytes, unpack_masks
 
 # An int, or an array for a Box. Which one is known only at run time, and a union would need a cast at every use.
 Action: TypeAlias = Any
@@ -28,7 +28,7 @@ class Asked(Struct, gc=False):
     random: Random
 
 
-class Choice(NamedTuple):
+class Choice(Struct, gc=False):
     action: Action
     packed: Piece
     """The action as a row holds it."""
@@ -39,14 +39,22 @@ class Choice(NamedTuple):
     arm: int = BASELINE
 
 
+def choose_one(serving: Serving, level: float, one: Asked) -> Choice:
+    if not (policy := _policy_for(serving, one)):
+        return _by_baseline(serving, level, one)
+    allowed = _allowed(one.mask, policy.spaces)
+    best = policy.best(one.sight.packed, allowed)
+    return _from_greedy(serving, policy, level, one, best, None if allowed is None else allowed[0])
+
+
 def choose(serving: Serving, level: float, asked: list[Asked]) -> list[Choice]:
+    if len(asked) == 1:
+        return [choose_one(serving, level, asked[0])]
     if serving.policy and not (serving.canary or serving.baseline):
         return _by_policy(serving, serving.policy, level, asked)
-    serving.require_actor()
     places: dict[Policy | None, list[int]] = {}
     for place, one in enumerate(asked):
-        policy = serving.canary.policy if serving.canary and one.arm == CANDIDATE else serving.policy
-        places.setdefault(policy if one.sight.sound else None, []).append(place)
+        places.setdefault(_policy_for(serving, one), []).append(place)
     choices: dict[int, Choice] = {}
     for policy, group in places.items():
         if policy:
@@ -56,32 +64,42 @@ def choose(serving: Serving, level: float, asked: list[Asked]) -> list[Choice]:
     return [choices[place] for place in range(len(asked))]
 
 
+def _policy_for(serving: Serving, one: Asked) -> Policy | None:
+    if not one.sight.sound:
+        return None
+    return serving.canary.policy if one.arm == CANDIDATE and serving.canary else serving.policy
+
+
 def _by_policy(serving: Serving, policy: Policy, level: float, asked: list[Asked]) -> list[Choice]:
-    space, choices = policy.spaces.action, []
-    allowed = _allowed(b"".join([one.mask for one in asked]), space)
-    greedy = policy.greedy(b"".join([one.sight.packed for one in asked]), allowed)
-    for place, best in enumerate((greedy if space.n else greedy.reshape(len(greedy), -1)).tolist()):
-        one, mask = asked[place], None if allowed is None else allowed[place]
-        if (0 <= best < space.n and (mask is None or mask[best])) if space.n else policy.within_bounds(best):
-            explored = _explore(best, space, mask, level, one.random)
-            choices.append(Choice(*explored, policy.version, serving.rollout, level, one.arm))
-        elif serving.baseline:
-            choices.append(_by_baseline(serving, level, one))
-        else:
-            expected = f"from 0 to {space.n - 1} that the mask allows" if space.n else f"in {space}"
-            raise HeadraceError(f"version {policy.version} chose {best}, not an action {expected}")
-    return choices
+    allowed = _allowed(b"".join([one.mask for one in asked]), policy.spaces)
+    greedy = policy.listed(policy.greedy(b"".join([one.sight.packed for one in asked]), allowed))
+    masks = [None] * len(asked) if allowed is None else allowed
+    return [_from_greedy(serving, policy, level, *row) for row in zip(asked, greedy, masks, strict=True)]
+
+
+def _from_greedy(
+    serving: Serving, policy: Policy, level: float, one: Asked, best: Any, mask: NDArray[np.bool_] | None
+) -> Choice:
+    space = policy.spaces.action
+    if (0 <= best < space.n and (mask is None or mask[best])) if space.n else policy.within_bounds(best):
+        action, packed, chance = _explore(best, space, mask, level, one.random)
+        return Choice(action, packed, chance, policy.version, serving.rollout, level, one.arm)
+    if serving.baseline:
+        return _by_baseline(serving, level, one)
+    expected = f"from 0 to {space.n - 1} that the mask allows" if space.n else f"in {space}"
+    raise HeadraceError(f"version {policy.version} chose {best}, not an action {expected}")
 
 
 def _by_baseline(serving: Serving, level: float, one: Asked) -> Choice:
     """Nothing explores while a sensor has failed. A canary's arms keep their names, whatever acts in them."""
+    serving.require_actor()
     assert serving.baseline
     arm = BASELINE if one.arm == LIVE else one.arm
     if not serving.packer or isinstance(one.mask, Later):
         action = serving.baseline.act(one.sight.given, one.mask.value)
         return Choice(action, serving.packing.action("baseline", action), math.nan)
     space, level = serving.packer.spaces.action, level if one.sight.sound else 0.0
-    mask = None if (allowed := _allowed(one.mask, space)) is None else allowed[0]
+    mask = None if (allowed := _allowed(one.mask, serving.packer.spaces)) is None else allowed[0]
     try:
         packed = serving.packer.action("action", serving.baseline.act(one.sight.given, mask))
     except InputError as error:
@@ -92,10 +110,10 @@ def _by_baseline(serving: Serving, level: float, one: Asked) -> Choice:
     return Choice(*_explore(best, space, mask, level, one.random), 0, serving.rollout, level, arm)
 
 
-def _allowed(masks: bytes, space: Space) -> NDArray[np.bool_] | None:
+def _allowed(masks: bytes, spaces: Spaces) -> NDArray[np.bool_] | None:
     if not masks.strip(b"\0"):
         return None
-    return unpack_masks(np.frombuffer(masks, np.uint8).reshape(-1, -(-space.n // 8)), space.n)
+    return unpack_masks(np.frombuffer(masks, np.uint8).reshape(-1, mask_bytes(spaces)), spaces.action.n)
 
 
 def _explore(

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from uuid import UUID
 
 import numpy as np
+from msgspec.structs import astuple
 from opentelemetry.trace import SpanContext
 
 from headrace_agents import checks
@@ -83,7 +84,7 @@ def answer(parts: Parts, loop: str, questions: Sequence[Question]) -> list[Decis
     events: list[Event] = []
     answers = []
     for place, (question, choice) in enumerate(zip(questions, choose(serving, level, asked), strict=True)):
-        action, packed, probability, version, rollout, explored, arm = choice
+        action, packed, probability, version, rollout, explored, arm = astuple(choice)
         # Times put an episode in order, so those of one batch rise.
         place_in_log = episodes[place], segments[place], now - len(questions) + 1 + place
         scalars = pack_scalars(

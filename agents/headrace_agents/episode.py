@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from headrace_agents import checks
 from headrace_agents.checks import InputError
-from headrace_agents.choosing import Action, Asked, Choice, choose
+from headrace_agents.choosing import Action, Asked, Choice, choose, choose_one
 from headrace_agents.connection import Connection, Parts
 from headrace_agents.deferred import Pending, Piece, packed_now
 from headrace_agents.packing import Observation
@@ -60,10 +61,11 @@ class Episode:
 
         `mask` has a flag for each discrete action, true if it is allowed.
         """
-        self._require_ready()
+        if self.done or self._choice is not None:
+            self._require_ready()
         parts, serving = self._parts()
         asked = self._ask(parts, serving, "mask", mask)
-        return self._take(choose(serving, serving.exploration, [asked])[0], asked)
+        return self._take(choose_one(serving, serving.exploration, asked), asked)
 
     def observe(
         self,
@@ -84,8 +86,9 @@ class Episode:
             raise InputError("observe: expected act() first; use record() for an action chosen elsewhere")
         parts, serving = self._parts()
         taken = self._choice.packed if applied is None else serving.packing.action("applied", applied)
-        outcome = observation, reward, terminated, truncated, next_mask
-        self._add(parts, serving, self._choice, taken, self._mask, *outcome)
+        self._add(
+            parts, serving, self._choice, taken, self._mask, observation, reward, terminated, truncated, next_mask
+        )
 
     def record(
         self,
@@ -101,7 +104,8 @@ class Episode:
         next_mask: ArrayLike | None = None,
     ) -> None:
         """Report a step whose action something else chose. It replaces an `act` that was not followed."""
-        self._require_open()
+        if self.done:
+            self._require_open()
         parts, serving = self._parts()
         packer = serving.packing
         chosen = packer.action("action", action)
@@ -110,7 +114,7 @@ class Episode:
             raise checks.refuse("action", "one that the mask allows", action)
         choice = Choice(action, chosen, checks.probability(probability, isinstance(allowed, bytes) and bool(allowed)))
         if self._choice:  # What came of overruling a version counts for or against it in a canary.
-            choice = choice._replace(rollout=self._choice.rollout, arm=self._choice.arm)
+            choice = replace(choice, rollout=self._choice.rollout, arm=self._choice.arm)
         taken = chosen if applied is None else packer.action("applied", applied)
         self._add(parts, serving, choice, taken, allowed, observation, reward, terminated, truncated, next_mask)
 
@@ -164,7 +168,7 @@ class Episode:
         """An episode that began before the spaces were known packs what it holds once they are."""
         if self._early and (packer := serving.packer):
             self._sight, self._mask = serving.see(self._sight.given), packed_now(self._mask, packer)
-            self._choice = self._choice and self._choice._replace(packed=packed_now(self._choice.packed, packer))
+            self._choice = self._choice and replace(self._choice, packed=packed_now(self._choice.packed, packer))
             self._early = False
 
     def _ask(self, parts: Parts, serving: Serving, field: str, mask: object) -> Asked:
@@ -198,23 +202,23 @@ class Episode:
         next_mask: Any,
     ) -> None:
         following = serving.see(observation)
-        terminated, truncated = checks.flag("terminated", terminated), checks.flag("truncated", truncated)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = checks.flag("terminated", terminated), checks.flag("truncated", truncated)
         next_mask = serving.packing.mask("next_mask", next_mask, terminated or truncated)
-        _, action, probability, version, rollout, exploration, arm = choice
         scalars = pack_scalars(
             self.id,
             self.steps,
             now_micros(),
-            version,
-            rollout,
+            choice.version,
+            choice.rollout,
             checks.reward(reward),
-            probability,
-            exploration,
-            arm,
+            choice.probability,
+            choice.exploration,
+            choice.arm,
             terminated,
             truncated,
         )
-        pieces = [scalars, action, applied, mask, next_mask, self._sight.packed, following.packed]
+        pieces = [scalars, choice.packed, applied, mask, next_mask, self._sight.packed, following.packed]
         parts.sender.defer(Pending(pieces)) if self._early else parts.sender.add(b"".join(pieces))
         self._advance(1, following, next_mask, terminated or truncated)
 

@@ -1,5 +1,6 @@
 """Checks callers' observations, actions and masks against a loop's spaces, and gives their bytes in a row."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +25,8 @@ from headrace_schemas.steps import (
 Observation: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 
 _MAX_SQUARE = MAX_MAGNITUDE**2
+# Up to this many values are checked faster by Python than by numpy.
+_FEW = 24
 
 
 class _Part:
@@ -32,9 +35,13 @@ class _Part:
     def __init__(self, space: Space) -> None:
         self._space, self._dtype, self._shape = space, np.dtype(space.dtype), space.shape
         self._real = space.type == "box" and space.dtype in ("float32", "float64")
+        self._short = self._real and len(space.shape) == 1 and space.size <= _FEW
 
     def pack(self, field: str, value: object, count: tuple[int, ...] = ()) -> bytes:
         """A copy, since environments often reuse their buffer."""
+        if self._short and type(value) is np.ndarray and value.dtype is self._dtype and not count:  # noqa: SIM102
+            if value.shape == self._shape and math.hypot(*value.tolist()) <= MAX_MAGNITUDE:
+                return value.tobytes()
         values = checks.array(field, value, count + self._shape)
         if self._real:
             if values.dtype is not self._dtype:

@@ -1,7 +1,8 @@
 """One policy version, loaded and ready to act."""
 
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ def _mask_input(choices: int) -> bytes:
     return data
 
 
+# Writing an observation into the first and calling the second leaves the action in the third.
+_Bound = tuple[memoryview, Callable[[], None], NDArray[Any]]
+
+
 class Policy:
     """Safe to call from many threads."""
 
@@ -60,6 +65,9 @@ class Policy:
             # The first call is slow, and better spent here than in `act`.
             self._try_out(1)
             self._try_out(2)
+            self._session, self._bound = session, list[_Bound]()
+            self._bindable = not (self._dtype.names or self._needs_mask)
+            self.best(bytes(self._dtype.itemsize), None)
         except Exception as error:  # The errors of onnxruntime and protobuf share no narrower base.
             raise MalformedError(f"version {self.version} is refused: {error}") from error
 
@@ -71,6 +79,32 @@ class Policy:
 
     def within_bounds(self, values: list[float]) -> bool:
         return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))
+
+    def best(self, observation: bytes, allowed: NDArray[np.bool_] | None) -> Any:
+        """`greedy` for one observation, as an int or a flat list. Buffers that stay bound save a third of the time."""
+        if allowed is not None or not self._bindable:
+            return self.listed(self.greedy(observation, allowed))[0]
+        try:
+            bound = self._bound.pop()
+        except IndexError:  # Each thread that acts at the same time needs its own.
+            bound = self._bind()
+        given, run, action = bound
+        given[:] = observation
+        run()
+        best = action.tolist()
+        self._bound.append(bound)
+        return best
+
+    def _bind(self) -> _Bound:
+        space, binding = self.spaces.action, self._session.io_binding()
+        given, action = np.zeros((1, *self._dtype.shape), self._item), np.zeros((1, *space.shape), space.dtype)
+        binding.bind_input("observation", "cpu", 0, given.dtype, given.shape, given.ctypes.data)
+        binding.bind_output("action", "cpu", 0, action.dtype, action.shape, action.ctypes.data)
+        run = partial(self._session.run_with_iobinding, binding)
+        return given.reshape(-1).view(np.uint8).data, run, action.reshape(() if space.n else -1)
+
+    def listed(self, actions: NDArray[Any]) -> list[Any]:
+        return list((actions if self.spaces.action.n else actions.reshape(len(actions), -1)).tolist())
 
     def greedy(self, observations: bytes, allowed: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """The best action for each of some observations, laid end to end as rows hold them."""

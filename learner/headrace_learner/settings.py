@@ -164,6 +164,8 @@ class TrainingSettings(Section):
     """A cap on what torch may allocate on the GPU."""
     threads: int = Field(default=1, ge=1, le=1024)
     """CPU threads for torch. More than one helps only wide networks."""
+    compile: bool = True
+    """On a CPU, compile the updates in the background once they have taken 20 s. It needs `g++`."""
 
 
 class Recipe(Section):

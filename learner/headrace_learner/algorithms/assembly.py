@@ -38,7 +38,7 @@ class Assembly:
         average: Average | None = None,
     ) -> None:
         self.spaces, self.settings, self.device = spaces, recipe.for_spaces(spaces).algorithm, device
-        kit = Kit(spaces, self.settings, device, kernel, average)
+        self.kit = kit = Kit(spaces, self.settings, device, kernel, average)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed)
             self.algorithm = _build(kit)
@@ -51,7 +51,7 @@ class Assembly:
         )
         self.state = kit.state
         self.policy: nn.Module = (
-            DiscretePolicy(self.inputs, self.algorithm.policy)
+            DiscretePolicy(self.inputs, self.algorithm.policy, self.settings.name in _BUILT_IN)
             if spaces.discrete
             else BoxPolicy(self.inputs, self.algorithm.policy, spaces.action).to(device)
         )

@@ -11,14 +11,16 @@ from headrace_learner.algorithms.networks import Dueling
 
 
 class Scores(nn.Module):
-    """Q values, with −∞ for actions that are masked, or that the logs take too rarely in such a state."""
+    """Q values or advantages, with −∞ for actions that are masked, or that the logs take too rarely in such a state."""
 
     def __init__(self, q: nn.Module, behaviour: nn.Module | None, closeness: float) -> None:
         super().__init__()
         self.q, self.behaviour, self._closeness = q, behaviour, closeness
 
     def forward(self, observation: Tensor, mask: Tensor) -> Tensor:
-        values: Tensor = self.q(observation)
+        values = observation
+        for layer in self.q.children():
+            values = layer.advantages(values) if isinstance(layer, Dueling) else layer(values)
         return values if self.behaviour is None else torch.where(self.allowed(observation, mask), values, -math.inf)
 
     def allowed(self, observation: Tensor, mask: Tensor) -> Tensor:
@@ -43,6 +45,7 @@ class DQN:
         self._imitation = None if behaviour is None else kit.optimiser(BEHAVIOUR, behaviour)
         self.policy = Scores(self.online, behaviour, settings.closeness)
         self._run_update, self._run_imitate = kit.fast(self._update), kit.fast(self._imitate)
+        self._run_targets = kit.compilable(self._targets)
 
     def learn(self, batches: Batches) -> Tensor:
         count, size = batches.reward.shape
@@ -57,14 +60,17 @@ class DQN:
         self._target.follow(count)
         return torch.stack(errors).squeeze(2)
 
-    @torch.no_grad()
     def targets(self, batches: Batches) -> Tensor:
-        observation = batches.next_observation.flatten(0, 1)
+        return self._run_targets(batches.next_observation, batches.next_mask, batches.reward, batches.discount)
+
+    @torch.no_grad()
+    def _targets(self, following: Tensor, mask: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        observation = following.flatten(0, 1)
         values: Tensor = self._target.module(observation)
         picking = self.online(observation) if self._kit.settings.double else values
-        allowed = self.policy.allowed(observation, batches.next_mask.flatten(0, 1))
+        allowed = self.policy.allowed(observation, mask.flatten(0, 1))
         best = torch.where(allowed, picking, -math.inf).argmax(1, keepdim=True)
-        return batches.reward + batches.discount * values.gather(1, best).view_as(batches.reward)
+        return reward + discount * values.gather(1, best).view_as(reward)
 
     def values(self, observation: Tensor) -> Tensor:
         values: Tensor = self.online(observation)

@@ -11,6 +11,11 @@ _MOST_PIXEL_SCALES = 10.0
 _IMAGE_SAMPLE = 16_384
 
 
+def _as(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast that changes nothing would still be an operator of the exported model."""
+    return values if values.dtype == dtype else values.to(dtype)
+
+
 class _AsItIs(nn.Module):
     """Flags, and the number of a discrete value."""
 
@@ -38,12 +43,12 @@ class _Standardised(nn.Module):
         self.register_buffer("gain", torch.ones(shape, dtype=dtype))
 
     def forward(self, raw: Tensor) -> Tensor:
-        values = self._flat(raw).to(self.centre.dtype)
+        values = _as(self._flat(raw), self.centre.dtype)
         values = (values - self.centre).mul_(self.gain)
         if self._space.image_shape:
             return values.clamp_(-_MOST_PIXEL_SCALES, _MOST_PIXEL_SCALES)
         # Nearly linear for usual values and logarithmic far out, so a burst keeps its size and a glitch does no harm.
-        return values.clamp_(-_MOST_SCALES, _MOST_SCALES).float().asinh_()
+        return _as(values.clamp_(-_MOST_SCALES, _MOST_SCALES), torch.float32).asinh_()
 
     def refit(self, raw: Tensor, share: float) -> None:
         sample = self._flat(raw)

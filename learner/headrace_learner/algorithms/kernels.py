@@ -1,14 +1,40 @@
-"""The ways to run one fixed-shape update: as it is, or captured in a CUDA graph."""
+"""The ways to run one fixed-shape update: as it is, compiled for the CPU, or captured in a CUDA graph."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Update = Callable[..., Tensor]
 
-EAGER, CUDA_GRAPH = "eager", "cuda_graph"
+EAGER, COMPILED, CUDA_GRAPH = "eager", "compiled", "cuda_graph"
 _WARM_UP_CALLS = 3
+
+
+class Library(NamedTuple):
+    """An update as machine code. It takes the update's inputs, and then the tensors of the kit named in `state`."""
+
+    run: Callable[[list[Tensor]], list[Tensor]]
+    shape: tuple[int, ...]
+    """Of the first input. The others follow from it."""
+    state: list[str]
+
+
+class FastPath:
+    """Runs `update`, or a library in its place."""
+
+    def __init__(self, update: Update) -> None:
+        self.update = update
+        self.use(None, {})
+
+    def use(self, library: Library | None, state: dict[str, Tensor]) -> None:
+        self._library, self._state = library, [state[name] for name in library.state] if library else []
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if not (library := self._library) or inputs[0].shape != library.shape:
+            return self.update(*inputs)
+        return library.run([*map(Tensor.contiguous, inputs), *self._state])[0]
 
 
 class CudaGraphed:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from headrace_learner.algorithms.batches import Batches
 from headrace_learner.algorithms.encoders import Encoder
-from headrace_learner.algorithms.kernels import CUDA_GRAPH, CudaGraphed, Update
+from headrace_learner.algorithms.kernels import CUDA_GRAPH, CudaGraphed, FastPath, Update
 from headrace_learner.algorithms.networks import hidden_layers
 from headrace_learner.algorithms.optimiser import Average, Optimiser, Target
 from headrace_learner.settings import AlgorithmSettings
@@ -46,6 +46,7 @@ class Kit:
         self.spaces, self.settings, self.device, self._kernel = spaces, settings, device, kernel
         self.state: dict[str, Tensor] = {}
         """The live tensors that training changes. Copy into them to restore."""
+        self.paths: list[FastPath] = []
         self._trained: list[nn.Module] = []
 
     def encoder(self) -> Encoder:
@@ -79,7 +80,12 @@ class Kit:
 
     def fast(self, update: Update) -> Update:
         """`update` takes and returns tensors of fixed shapes, and reads no value back. A GPU replays it as a graph."""
-        return CudaGraphed(update, self.state.values()) if self._kernel == CUDA_GRAPH else update
+        return CudaGraphed(update, self.state.values()) if self._kernel == CUDA_GRAPH else self.compilable(update)
+
+    def compilable(self, work: Update) -> Update:
+        """Like `fast`, for work on a whole round, whose length varies. Only a full one is compiled."""
+        self.paths.append(FastPath(work))
+        return self.paths[-1]
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -30,7 +30,12 @@ class Dueling(nn.Module):
 
     def forward(self, heads: Tensor) -> Tensor:
         # One product gives value − mean advantage, in fewer operations than a slice and a mean.
-        return heads[:, 1:] + heads @ self.mix
+        return self.advantages(heads) + heads @ self.mix
+
+    @staticmethod
+    def advantages(heads: Tensor) -> Tensor:
+        """They rank actions just as the values do."""
+        return heads[:, 1:]
 
 
 class TwinCritics(nn.Module):

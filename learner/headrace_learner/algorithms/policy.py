@@ -11,8 +11,10 @@ from headrace_schemas.spaces import Space
 
 
 class DiscretePolicy(nn.Module):
-    def __init__(self, inputs: Inputs, scores: nn.Module) -> None:
+    def __init__(self, inputs: Inputs, scores: nn.Module, broadcasts: bool) -> None:
+        """If `scores` `broadcasts` one mask over a batch by itself, the export is five operators shorter."""
         super().__init__()
+        self._broadcasts = broadcasts
         self.inputs, self.scores = inputs, scores
 
     def forward(self, *given: Tensor) -> Tensor:
@@ -22,7 +24,7 @@ class DiscretePolicy(nn.Module):
     def masked_scores(self, *given: Tensor) -> Tensor:
         *raw, mask = given
         observation = self.inputs(raw)
-        mask = mask.expand(observation.shape[0], -1)
+        mask = mask if self._broadcasts else mask.expand(observation.shape[0], -1)
         return torch.where(mask, self.scores(observation, mask), -math.inf)
 
 

@@ -74,6 +74,7 @@ class SAC:
             self._target.module.get_submodule("encoder"), self._average.module.get_submodule("0"), self._size
         )
         self._run_critic, self._run_actor = kit.fast(self._update_critic), kit.fast(self._update_actor)
+        self._run_targets = kit.compilable(self._targets)
         if self._closeness:
             behaviour = hidden_layers(self.critic.encoder.width, self._size, kit.settings)
             self._imitation, self._run_actor = kit.optimiser(BEHAVIOUR, behaviour), kit.fast(self._update_close_actor)
@@ -98,15 +99,18 @@ class SAC:
         self._average.follow(count)
         return torch.stack(errors).mean(1)
 
-    @torch.no_grad()
     def targets(self, batches: Batches, noise: Tensor) -> Tensor:
-        observation = batches.next_observation.flatten(0, 1)
+        return self._run_targets(batches.next_observation, noise, batches.reward, batches.discount)
+
+    @torch.no_grad()
+    def _targets(self, following: Tensor, noise: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        observation = following.flatten(0, 1)
         if self._closeness:
             value: Tensor = self._target.module(observation, self.policy(observation)).amin(0)
         else:
             action, log_density = squashed_sample(self.actor(self.critic.encoder(observation)), noise.flatten(0, 1))
             value = self._target.module(observation, action).amin(0) - self.log_temperature.exp() * log_density
-        return batches.reward + batches.discount * value.view_as(batches.reward)
+        return reward + discount * value.view_as(reward)
 
     def values(self, observation: Tensor) -> Tensor:
         values: Tensor = self.critic(observation, self.policy(observation))

@@ -11,6 +11,7 @@ from headrace_infra import policies
 from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import create_topics
 from headrace_learner.checkpoints.manifest import CheckpointId
+from headrace_learner.compiling.compiler import Compiler
 from headrace_learner.guard.guard import Guard
 from headrace_learner.join.oversight import JoinWatch
 from headrace_learner.ranks.calls import Calls
@@ -113,6 +114,7 @@ class Learner:
             *(settings, host, self._device + f" × {team.ranks}" * (team.ranks > 1), team, self.rounds),
             *(self._publisher, self._releases, self._steering, self._watch, self._joins),
         )
+        self._compiler = stack.enter_context(closing(Compiler(self.trainer)))
         self._checkpoints, self._saved_round = 0, 0
         rolled_back = bool(resumed and resumed.restored_from)
         self._releases.step(self.rounds.position, team.totals, True, rolled_back)
@@ -169,6 +171,7 @@ class Learner:
             if due or team.totals != before or self._heartbeat.due:
                 self._heartbeat.send(self.statuses.now())
         if due:
+            self._compiler.step()
             rounds.run()
             if rounds.span.trace_flags.sampled:
                 self._releases.rounds.append(rounds.span)

@@ -15,7 +15,9 @@ from headrace_infra.kafka import Cluster
 from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import OffsetGoneError, PartitionReader, offset_of
 from headrace_learner import plugins
+from headrace_learner.algorithms.kernels import COMPILED
 from headrace_learner.checkpoints import parts
+from headrace_learner.compiling.compiler import Compiler
 from headrace_learner.ranks.group import Group
 from headrace_learner.ranks.threads import in_turns
 from headrace_learner.replay.blocks import Cursor
@@ -61,7 +63,7 @@ def _rebuild_rank(
             snapshot, recipe = trainer.snapshot() if trainer else snapshot, Recipe.model_validate_json(branch.settings)
             plugins.require_trusted(recipe.plugins, settings.plugins, folder)
             device = devices.choose_device(recipe.training.model_copy(update={"device": branch.device.split()[0]}))
-            trainer = Trainer(branch.spaces, recipe, device, store.rows, rounds[0].kernel if rounds else None, group)
+            trainer = Trainer(branch.spaces, recipe, device, store.rows, group=group)
             if (now := trainer.progress.reward_function) != branch.reward_function:
                 raise HeadraceError(
                     f"branch {branch.branch} shaped rewards with {branch.reward_function}, and the code here is {now}. "
@@ -148,5 +150,7 @@ def _replay(entry: JournalRound, trainer: Trainer, source: _Source, group: Group
             f"by branch {entry.branch}, round {entry.round}, the journal has {entry.steps} steps "
             f"and the topic gives {steps}"
         )
+    if entry.kernel == COMPILED != trainer.kernel:
+        Compiler(trainer).require()
     if entry.updates:
         trainer.train(entry.updates)

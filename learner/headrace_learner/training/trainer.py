@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace_learner.algorithms.assembly import Assembly
 from headrace_learner.algorithms.batches import RawBatches
-from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER
+from headrace_learner.algorithms.kernels import COMPILED, CUDA_GRAPH, EAGER, Library
 from headrace_learner.ranks.group import Group
 from headrace_learner.ranks.pool import Pool
 from headrace_learner.ranks.seat import ALONE
@@ -65,6 +65,21 @@ class Trainer:
         self.phases = Phases()
         self.probe: Steps | None = None
         """A few of the last steps admitted, to try each version on."""
+        self.libraries: dict[int, Library] = {}
+        """For the kit's fast paths, by their place."""
+
+    @property
+    def compilable(self) -> bool:
+        """Convolutions and several threads gain nothing by it, and nothing shows what a plug-in's code depends on."""
+        images = any(space.image_shape for space in self.spaces.observation)
+        plain = self.recipe.training.threads == 1 and not (images or self._pool or self.recipe.algorithm.uses_plugins)
+        return plain and self.device.type == "cpu"
+
+    def use(self, kernel: str) -> None:
+        """Switch between eager updates and `libraries`, between rounds."""
+        self.kernel = kernel
+        for place, path in enumerate(self.assembly.kit.paths):
+            path.use(self.libraries.get(place) if kernel == COMPILED else None, self.assembly.state)
 
     @property
     def steps(self) -> int:
