@@ -10,6 +10,7 @@ from typing import NamedTuple
 from headrace_agents.agent import Agent
 from headrace_agents.environments import Environments
 from headrace_agents.simulation import Simulation
+from headrace_infra import probes
 from headrace_schemas.errors import HeadraceError
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class Runner:
         thread.start()
         while thread.is_alive():
             thread.join(_WATCH_SECONDS)
+            probes.beat(ready=True)
             limit = self._patience.timeout_seconds
             since, limit = attempt.calling_since, min(limit, 1.0) if stop.is_set() else limit
             if since is not None and time.monotonic() - since > limit:

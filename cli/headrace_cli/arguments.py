@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from headrace_learner.settings import Settings
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The loop's headrace.toml.")]
+ProbePort = Annotated[int | None, typer.Option(min=1, max=65535, help="Serve /health and /ready on this port.")]
+ProbeHost = Annotated[str, typer.Option(help="And on this address.")]
 
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -40,6 +42,13 @@ def load(config: Path) -> "tuple[Settings, Cluster]":
 
     settings = load_settings(config)
     return settings, settings.kafka.cluster
+
+
+def start_probes(settings: "Settings", host: str, port: int | None) -> None:
+    from headrace_infra.probes import serve_probes
+
+    if port:
+        serve_probes("--probe-port", (host, port), settings.metrics.stuck_seconds)
 
 
 def agent_maker(settings: "Settings") -> "partial[Agent]":

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headrace_cli.arguments import Config, agent_maker, load
+from headrace_cli.arguments import Config, ProbeHost, ProbePort, agent_maker, load, start_probes
 from headrace_cli.output import Json, report
 from headrace_schemas.errors import HeadraceError
 
@@ -75,6 +75,8 @@ def agent(
     seed: Annotated[int | None, typer.Option(min=0, help="Seeds environments and exploration.")] = None,
     max_steps: Annotated[int | None, typer.Option(min=1, help="Exit after this many steps.")] = None,
     paced: Annotated[bool, typer.Option(help="Keep to the learner's pace.")] = True,
+    probe_port: ProbePort = None,
+    probe_host: ProbeHost = "127.0.0.1",
     as_json: Json = False,
 ) -> None:
     """Run the Gymnasium environment in `spaces.env` as an agent."""
@@ -89,6 +91,7 @@ def agent(
     if not (env := settings.spaces.env):
         raise HeadraceError(f"{config}: spaces.env: required, since `headrace agent` runs that environment")
     spaces, options = settings.spaces.resolve(), settings.environments
+    start_probes(settings, probe_host, probe_port)
     with (
         agent_maker(settings)(timeout_seconds=120, seed=seed) as actor,
         Pacer(actor) as pacer,

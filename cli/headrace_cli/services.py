@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from headrace_cli.arguments import Config, agent_maker, load
+from headrace_cli.arguments import Config, ProbeHost, ProbePort, agent_maker, load, start_probes
 from headrace_cli.output import Json, report, timestamp
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ def join(
         bool, typer.Option("--until-idle", help="Exit once all that is due has been joined.")
     ] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no report at the end.")] = False,
+    probe_port: ProbePort = None,
+    probe_host: ProbeHost = "127.0.0.1",
     as_json: Json = False,
 ) -> None:
     """Join decisions with their late rewards. Several share the work; `headrace learn` runs one by itself."""
@@ -30,6 +32,7 @@ def join(
         settings, cluster = load(config)
         from headrace_learner.join.service import run_joiner
 
+        start_probes(settings, probe_host, probe_port)
         run_joiner(config, stop, until_idle)
     if until_idle and not quiet:
         report(_counts(cluster, settings.topics), as_json)

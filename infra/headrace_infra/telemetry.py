@@ -116,19 +116,17 @@ def context_of(message: Message) -> SpanContext:
 
 
 @cache
-def meter(prometheus_address: tuple[str, int] | None) -> metrics.Meter | None:
-    """Exports over OTLP if the standard variables name an endpoint, and serves Prometheus if given an address."""
+def meter(prometheus: bool) -> metrics.Meter | None:
+    """Exports over OTLP if the standard variables name an endpoint, and if asked to Prometheus's registry."""
     readers: list[Any] = []
     if _exporting("METRICS"):
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
         from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
         readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
-    if prometheus_address:
+    if prometheus:
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
-        from prometheus_client import start_http_server
 
-        start_http_server(prometheus_address[1], prometheus_address[0])
         readers.append(PrometheusMetricReader())
     if not readers:
         return None

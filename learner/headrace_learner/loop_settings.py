@@ -116,6 +116,8 @@ class AlertSettings(Section):
 
 class MetricSettings(Section):
     prometheus_port: int | None = Field(default=None, ge=1, le=65_535, examples=[9464])
-    """The learner serves `/metrics` on this port."""
+    """The learner serves `/metrics`, `/health` and `/ready` on this port."""
     prometheus_host: str = Field(default="127.0.0.1", min_length=1)
     """And on this address."""
+    stuck_seconds: float = Field(default=120.0, ge=2)
+    """How long a learner, joiner or agent may make no progress before its `/health` fails."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from confluent_kafka import KafkaException
 from filelock import FileLock, Timeout
 
+from headrace_infra import probes
 from headrace_infra.folders import private_dir, write_private
 from headrace_infra.kafka import UnavailableError
 from headrace_learner.alerts import Alerts
@@ -39,6 +40,7 @@ def run_joiner(path: Path, stop: threading.Event, until_idle: bool = False) -> N
                     started = True
                     while not (changed := watch.changed(settings)):
                         joiner.step()
+                        probes.beat(ready=True)
                         if stop.is_set() or (until_idle and joiner.caught_up):
                             return
                     settings = changed
@@ -49,6 +51,7 @@ def run_joiner(path: Path, stop: threading.Event, until_idle: bool = False) -> N
                 elif not started:
                     raise HeadraceError(cause) from error
                 logger.warning("the joiner goes back to its last commit: %s", cause)
+                probes.beat()
                 stop.wait(_RETRY_SECONDS)
             joiner = None  # type: ignore[assignment]
             gc.collect()  # Its clients must go before the next one's take their names.

@@ -11,6 +11,7 @@ from typing import Any
 
 from rocksdict import AccessType, DBCompressionType, DBRecoveryMode, Options, Rdict, WriteBatch
 
+from headrace_infra import probes
 from headrace_infra.folders import private_dir
 from headrace_schemas.errors import HeadraceError
 
@@ -146,6 +147,7 @@ class Database:
             if self._closed:
                 raise StoreError(f"the store in {self._path} is closed")
             yield
+        probes.beat()  # Filling a store, and reading one back at a start, can take minutes with no heartbeat.
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

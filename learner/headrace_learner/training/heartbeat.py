@@ -9,10 +9,11 @@ from confluent_kafka import KafkaException
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace_infra import logs
+from headrace_infra import logs, probes
 from headrace_infra.kafka import Cluster
 from headrace_learner.alerts import Alerts
 from headrace_learner.watch.health import conditions_of
+from headrace_learner.watch.memory import least_room
 from headrace_schemas.records import Status, encode, now_micros
 from headrace_schemas.topics import Topics
 
@@ -42,14 +43,14 @@ class Heartbeat:
             return
         self._measured_at = time.monotonic()
         self.rss_bytes, self.cpu_percent = self._process.memory_info().rss, self._process.cpu_percent()
-        memory = psutil.virtual_memory()
-        if memory.available < _LOW_MEMORY_SHARE * memory.total:
-            self._alerts.set("memory", "the machine is nearly out of memory; lower replay.memory_mb")
+        if (room := least_room()).share < _LOW_MEMORY_SHARE:
+            self._alerts.set("memory", f"{room.place} is nearly out of memory; lower replay.memory_mb")
         else:
             self._alerts.clear("memory")
 
     def send(self, status: Status) -> None:
         self.last, self._sent_at = status, time.monotonic()
+        probes.beat(ready=True)
         logs.note_episodes(status.episodes)
         self.produce(self._topic, status)
         if self._sent_at - self._logged_at >= _LOG_SECONDS:
@@ -73,6 +74,7 @@ class Heartbeat:
 
     def send_pause(self, reason: str, stopped: bool = False) -> None:
         """Repeat the last figures while no learner is there to give new ones."""
+        probes.beat()
         if self.last:
             state = "stopped" if stopped else "waiting"
             changes = {"state": state, "reason": reason, "wanted": 0, "alerts": self._alerts.messages}

@@ -5,11 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, Observation
+from prometheus_client import generate_latest
 
 from headrace_infra import telemetry
+from headrace_infra.probes import serve_probes
 from headrace_learner.settings import Settings
 from headrace_learner.watch.health import CONDITIONS
-from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import Status, now_micros
 
 
@@ -73,10 +74,9 @@ METRICS = [
 
 def export_metrics(settings: Settings, last: Callable[[], Status | None]) -> None:
     host, port = settings.metrics.prometheus_host, settings.metrics.prometheus_port
-    try:
-        meter = telemetry.meter((host, port) if port else None)
-    except OSError as error:
-        raise HeadraceError(f"metrics.prometheus_port: cannot listen on {host} port {port}: {error}") from error
+    if port:
+        serve_probes("metrics.prometheus_port", (host, port), settings.metrics.stuck_seconds, generate_latest)
+    meter = telemetry.meter(prometheus=bool(port))
 
     def observe(metric: Metric, _: CallbackOptions) -> Iterable[Observation]:
         values = metric.read(status) if (status := last()) else None
