@@ -13,7 +13,7 @@ import yaml
 from headrace_infra.broker.jars import KAFKA_VERSION, classpath
 from headrace_infra.broker.java import find_java
 from headrace_infra.processes import Child
-from tests.support import images
+from tests.support import images, otlp
 from tests.support.containers import Container, Site, get, metric, texts_of
 from tests.support.programs import program
 
@@ -85,6 +85,7 @@ def start_kafka(site, service):
     for name in ("server.properties", "log4j2.yaml", "tools-log4j2.yaml"):
         (site.volume("kafka-default") / name).touch()
     java = [find_java(), "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+    java += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
     java += ["-cp", os.pathsep.join(map(str, classpath()))]
     folders = {"default": site.volume("kafka-default"), "mounted": site.volume("kafka-mounted"), "final": config}
     setup = [f"--{kind}-configs-dir={folder}" for kind, folder in folders.items()]
@@ -142,7 +143,10 @@ def test_the_services_run_as_written_and_the_loop_learns(tmp_path, agent_image):
     services = rendered()
     runnable = {"kafka": None, "prometheus": installed("prometheus")}
     runnable |= {"learner": images.from_checkout("learner"), "agent": agent_image}
-    with Site(tmp_path, SERVICES) as site:
+    with (
+        otlp.receiver() as (collector, spans, _),
+        Site(tmp_path, SERVICES, {"collector:4318": collector.removeprefix("http://")}) as site,
+    ):
         started = up(site, services, runnable)
         url, [learner] = site.url("learner", 9464), started["learner"]
         site.until(lambda: metric(url, "return") > 150, "a return far above a random policy's 22")
@@ -161,6 +165,7 @@ def test_the_services_run_as_written_and_the_loop_learns(tmp_path, agent_image):
         for name in ("agent", "learner"):
             for container in started[name]:
                 assert container.stop(seconds(services[name]["stop_grace_period"])) == 0, container.child.last_lines()
+        assert {"send", "ingest", "round", "apply"} <= {span.name.split()[0] for span in list(spans.values())}
         assert list(site.volume("learner").glob("data/cartpole/checkpoints/*"))
         assert learner.exec(*services["learner"]["healthcheck"]["test"][1:]).returncode != 0
         assert "No module named 'torch'" in started["agent"][0].exec("python", "-c", "import torch").stderr

@@ -51,7 +51,6 @@ def probed_learner(loop):
 
 def test_a_learner_fails_liveness_while_its_training_thread_hangs(loop):
     url = probed_learner(loop)
-    loop.configure(checkpoints={"interval_seconds": 1})
     loop.start()
     assert [status_of(f"{url}/{path}") for path in ("health", "ready", "metrics", "other")] == [200, 200, 200, 404]
     (loop.folder / "hang").touch()

@@ -1,7 +1,7 @@
 """Runs a container's command as a local process, with only its addresses and ports changed.
 
-Bubblewrap gives it the rest: its mounts at their own paths, a read-only root, process id 1, and a uid with no passwd
-entry. Each gets a loopback address to itself, so a listener that others could not reach fails here too.
+Bubblewrap gives it the rest: its mounts at their own paths, a read-only root, process id 1, a host name, and a uid with
+no passwd entry. Each has a loopback address to itself, so a listener that others could not reach fails here too.
 """
 
 import os
@@ -21,7 +21,7 @@ from headrace_infra.processes import Child
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 
-_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache", "/etc/hosts"]
+_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache"]
 _PORT = re.compile(r"(:|port ?= ?|/dev/tcp/[\d.]+/)(\d{4,5})\b")
 
 
@@ -77,6 +77,7 @@ class Container:
         self._command = [site.localise(word, name) for word in [*image.entrypoint, *command]]
         self._env = {"PATH": os.defpath} | image.env | {key: site.localise(value, name) for key, value in env.items()}
         self._mounts = []
+        self.mount_files("/etc/hosts", f"127.0.0.1 localhost\n{site.hosts[name]} {name}\n")
 
     def mount(self, target, folder):
         self._mounts += ["--bind", folder, target]
@@ -110,6 +111,7 @@ class Container:
     def _sandboxed(self, command):
         image = self._image
         words = [program("bwrap"), "--die-with-parent", "--unshare-user", "--unshare-pid", "--as-pid-1"]
+        words += ["--unshare-uts", "--hostname", self.name]
         words += ["--uid", image.uid, "--gid", image.uid, "--proc", "/proc", "--dev", "/dev", *self._mounts]
         for source, target in [*((path, path) for path in [*_SYSTEM, sys.base_prefix]), *image.files]:
             words += ["--ro-bind-try", source, target]
