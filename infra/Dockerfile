@@ -26,7 +26,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf 
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp headrace && install -d -o 10001 -g 10001 /var/lib/headrace
 # USER stands in for the passwd entry that a cluster's own choice of uid would lack. The folders are below the
 # volume's top, which belongs to root on Kubernetes and so cannot be made private.
-ENV PATH=/opt/headrace/bin:/usr/local/bin:/usr/bin:/bin \
+ENV PATH=/opt/headrace/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     HOME=/tmp \
     USER=headrace \
     HEADRACE_DATA_DIR=/var/lib/headrace/data \
@@ -46,6 +46,8 @@ CMD ["headrace", "agent", "/etc/headrace/headrace.toml"]
 FROM runtime AS learner
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY --from=learner-build /opt/headrace /opt/headrace
+# Where some clusters mount the GPU driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 CMD ["headrace", "learn", "/etc/headrace/headrace.toml"]
 

@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import sys
 import time
 
 import pytest
@@ -13,28 +14,31 @@ from tests.support.loop import HEADRACE, Loop
 from tests.support.waiting import wait_until
 
 STUCK_SECONDS = 5
-# The learner imports this as its reward function. Files beside it hold the function up, or slow a checkpoint's disk.
-FAULTS = """
+HANGING_REWARD = """
 import time
 from pathlib import Path
-
-from headrace_learner.checkpoints import contents
 
 def shape(steps):
     while Path(__file__).with_name("hang").exists():
         time.sleep(0.05)
     return {"raw": steps.reward}
+"""
+WITH_SLOW_CHECKPOINTS = """
+import time
+from headrace_cli.main import main
+from headrace_learner.checkpoints import contents
 
 def read_slowly(*arguments, read=contents.read_blocks):
     for block in read(*arguments):
-        time.sleep(0.5 * Path(__file__).with_name("slow").exists())
+        time.sleep(0.5)
         yield block
 
 contents.read_blocks = read_slowly
+main()
 """
 
 
-def stays_alive(urls, seconds=STUCK_SECONDS + 1):
+def stays_alive(urls, seconds):
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         assert [status_of(f"{url}/health") for url in urls] == [200] * len(urls)
@@ -42,15 +46,16 @@ def stays_alive(urls, seconds=STUCK_SECONDS + 1):
 
 
 def probed_learner(loop):
-    (loop.folder / "faults.py").write_text(FAULTS)
     port = free_port()
     loop.configure(metrics={"prometheus_port": port, "stuck_seconds": STUCK_SECONDS})
-    loop.configure(rewards={"function": "faults:shape"}, training={"min_steps": 10})
+    loop.configure(training={"min_steps": 10})
     return f"http://127.0.0.1:{port}"
 
 
 def test_a_learner_fails_liveness_while_its_training_thread_hangs(loop):
     url = probed_learner(loop)
+    (loop.folder / "hanging.py").write_text(HANGING_REWARD)
+    loop.configure(rewards={"function": "hanging:shape"})
     loop.start()
     assert [status_of(f"{url}/{path}") for path in ("health", "ready", "metrics", "other")] == [200, 200, 200, 404]
     (loop.folder / "hang").touch()
@@ -73,8 +78,7 @@ def test_a_learner_that_is_filling_its_store_is_alive_and_not_ready(loop):
         loop.until(lambda status, stored=stored: status.stored == stored, "a step")
     loop.stop()
     shutil.rmtree(store_path(loop.settings))
-    (loop.folder / "slow").touch()
-    learner = loop.start(wait=False)
+    learner = loop.spawn("slow", [sys.executable, "-c", WITH_SLOW_CHECKPOINTS, "learn", loop.config])
     wait_until(lambda: "filling the store" in learner.last_lines(), "the refill")
     stays_alive([url], 2 * STUCK_SECONDS)
     assert get(f"{url}/ready").text == "starting\n"
