@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test test-long lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale lock
+.PHONY: demo test test-long lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale bench-wide lock lock-peers
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
@@ -29,13 +29,19 @@ bench: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-learning bench-operations bench-rollouts bench-services: .venv/installed
+bench-learning bench-operations bench-rollouts bench-services bench-wide: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --group bench --universal \
 		--python-version 3.11 --no-annotate --no-header --output-file constraints.txt
+
+lock-peers: $(BIN)/uv
+	for peer in sb3 sbx reverb cpprb rllib; do \
+		$(BIN)/uv pip compile --quiet --group peer-$$peer --python-version 3.11 --python-platform linux \
+			--no-annotate --no-header --output-file benchmarks/peers/pins/$$peer.txt || exit; \
+	done
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit("Headrace needs Python 3.11 or newer; try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

@@ -18,7 +18,8 @@ sys.path[:0] = [str(_ROOT / part) for part in ("", "schemas", "infra", "agents",
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
-from benchmarks.measuring import rate, rounds_of, spread, synthetic_steps, trainer_on  # noqa: E402
+from benchmarks.measuring import rounds_of, spread, synthetic_steps, trainer_on  # noqa: E402
+from benchmarks.timing import rate  # noqa: E402
 from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER  # noqa: E402
 from headrace_learner.settings import TrainingSettings  # noqa: E402
 from headrace_learner.training import devices  # noqa: E402

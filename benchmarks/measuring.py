@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 
 import numpy as np
 import torch
@@ -56,14 +55,6 @@ def trainer_on(steps, spaces, recipe, device="cpu", kernel=None):
     trainer = Trainer(spaces, Recipe.model_validate(recipe), torch.device(device), source, kernel)
     trainer.admit(steps)
     return trainer
-
-
-def rate(work, seconds=1.0):
-    """Units a second, where each call of `work` returns how many it did."""
-    done, started = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < seconds:
-        done += work()
-    return done / elapsed
 
 
 def rounds_of(trainer):

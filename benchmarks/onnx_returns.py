@@ -1,10 +1,7 @@
 """Returns of an exported file, or of any rule, on the same fresh episodes."""
 
-import numpy as np
-
+from benchmarks.targets import FRESH_SEED, episode_returns
 from headrace_agents.policy import open_session
-
-_SEED = 10**6
 
 
 def returns_of(policy, environments):
@@ -12,10 +9,4 @@ def returns_of(policy, environments):
     if isinstance(policy, bytes):
         session = open_session(policy)
         return returns_of(lambda seen: session.run(["action"], {"observation": seen})[0], environments)
-    seen, _ = environments.reset(seed=_SEED)
-    returns, running = np.zeros(environments.num_envs), np.ones(environments.num_envs, bool)
-    while running.any():
-        seen, rewards, terminated, truncated, _ = environments.step(policy(seen))
-        returns += rewards * running
-        running &= ~(terminated | truncated)
-    return returns
+    return episode_returns(policy, environments, FRESH_SEED)

@@ -1,0 +1,45 @@
+"""RLlib's DQN, with the settings of its tuned example for CartPole, which Ray's wheel leaves out.
+
+The example asks for no remote workers, so no Ray cluster is started. Starting one would ask the clouds' metadata
+addresses where it runs, even with usage reports switched off.
+"""
+
+import torch
+from ray.rllib.algorithms.dqn import DQNConfig
+
+from benchmarks.peers.answering import answer
+from benchmarks.targets import Race
+
+
+def _algorithm(env, seed):
+    """Of the example's values, those that differ from DQN's defaults."""
+    config = DQNConfig().environment(env).debugging(seed=seed)
+    config.training(train_batch_size_per_learner=32, n_step=(2, 5), epsilon=[(0, 1.0), (10_000, 0.02)])
+    layers = {"fcnet_hiddens": [256], "head_fcnet_hiddens": [256], "fcnet_activation": "tanh"}
+    biases = dict.fromkeys(["fcnet_bias_initializer", "head_fcnet_bias_initializer"], "zeros_")
+    return config.rl_module(model_config=layers | biases).build_algo()
+
+
+def _iterate(algorithm):
+    """About 1,000 steps. Gives the total so far."""
+    return int(algorithm.train()["num_env_steps_sampled_lifetime"])
+
+
+def to_target(env, target, seed, cap):
+    algorithm = _algorithm(env, seed)
+
+    @torch.no_grad()
+    def policy(seen):
+        return algorithm.get_module().forward_inference({"obs": torch.from_numpy(seen)})["actions"].numpy()
+
+    race = Race(policy, env, target, seed, cap)
+    race.start()
+    while race.goes_on(_iterate(algorithm)):
+        pass
+    result = race.result()
+    algorithm.stop()
+    return result
+
+
+if __name__ == "__main__":
+    answer(to_target)
