@@ -1,9 +1,11 @@
-"""RLlib's DQN, with the settings of its tuned example for CartPole, which Ray's wheel leaves out.
+"""RLlib's DQN, with the settings of its tuned example for CartPole, which Ray's wheel leaves out."""
 
-The example asks for no remote workers, so no Ray cluster is started. Starting one would ask the clouds' metadata
-addresses where it runs, even with usage reports switched off.
-"""
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
+import ray
 import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 
@@ -11,8 +13,18 @@ from benchmarks.peers.answering import answer
 from benchmarks.targets import Race
 
 
+@contextmanager
+def _local_ray():
+    with tempfile.TemporaryDirectory() as folder:
+        # Unless this file says where it runs, Ray asks the clouds' metadata addresses, even with usage reports off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ["HOME"] = folder
+        with ray.init("local", include_dashboard=False, num_gpus=0, object_store_memory=2**28, _temp_dir=folder):
+            yield
+
+
 def _algorithm(env, seed):
-    """Of the example's values, those that differ from DQN's defaults."""
+    """Of the example's values, those that differ from DQN's defaults. It asks for no remote workers."""
     config = DQNConfig().environment(env).debugging(seed=seed)
     config.training(train_batch_size_per_learner=32, n_step=(2, 5), epsilon=[(0, 1.0), (10_000, 0.02)])
     layers = {"fcnet_hiddens": [256], "head_fcnet_hiddens": [256], "fcnet_activation": "tanh"}
@@ -25,6 +37,7 @@ def _iterate(algorithm):
     return int(algorithm.train()["num_env_steps_sampled_lifetime"])
 
 
+@_local_ray()
 def to_target(env, target, seed, cap):
     algorithm = _algorithm(env, seed)
 

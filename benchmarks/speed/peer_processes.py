@@ -60,7 +60,8 @@ class Peers(ExitStack):
         print(json.dumps([job, arguments]), file=process.stdin, flush=True)
         if not (line := process.stdout.readline()):
             del self._processes[peer, threads]
-            raise PeerError(f"{peer} stopped. {log} ends with: {' '.join(log.read_text().splitlines()[-2:])}")
+            process.wait()
+            raise PeerError(f"{peer} stopped. {log} ends with: {''.join(log.read_text().splitlines()[-1:])}")
         return json.loads(line)
 
     def _start(self, peer, threads):

@@ -20,6 +20,8 @@ def _runs(axes, results, row):
             axes.plot(seconds, place, marker, color=_INK, markersize=3.5, alpha=0.6, markeredgewidth=0)
         axes.text(1.01, place, bounded(middle, " s"), va="center", transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(sides)), [side.label for side, _ in sides])
+    axes.set_xlim(left=0)
+    axes.xaxis.set_visible(bool(sides))
     axes.set_title(row.title, loc="left", fontsize=10)
 
 

@@ -147,6 +147,7 @@ def _store(name, title, packed, target):
         Side("reverb", "Reverb, in memory", reverb),
         target,
         repeats=3,
+        note="Only Headrace's steps go through Kafka to disk, and its learner trains meanwhile",
     )
 
 
@@ -167,12 +168,21 @@ def _swap():
     def versions(trial):
         return max(3, round(25 * trial.seconds))
 
-    bare = Side("kafka", "Bare Kafka, and loading", lambda trial: _ours().bare_swap(versions(trial)))
-    return _pair("swap", "Publish to in use, p50", "ms", lambda trial: _ours().swap(versions(trial)), bare, 0.5, 3)
+    bare = Side("kafka", "Kafka alone, plus loading", lambda trial: _ours().bare_swap(versions(trial)))
+    return _pair(
+        "swap",
+        "Publish to in use, p50",
+        "ms",
+        lambda trial: _ours().swap(versions(trial)),
+        bare,
+        0.5,
+        3,
+        note="The target is to take at most twice as long",
+    )
 
 
-_DQN_NOTE = "Only SB3 clips gradients, and only Headrace scales its inputs"
-_SAC_NOTE = "SB3 updates its actor twice as often, and Headrace computes its targets once a round"
+_DQN_NOTE = "Only SB3 clips gradients, and only Headrace scales its inputs and values"
+_SAC_NOTE = "SB3 updates its actor twice as often as the others, and only Headrace computes its targets once a round"
 _DEFAULTS_NOTE = "Peers have our network and settings, but neither priorities nor double estimates"
 _CARTPOLE, _PENDULUM = "CartPole-v1", "Pendulum-v1"
 
@@ -193,7 +203,14 @@ ROWS = [
         "sac-256", "SAC 256×256, batch 256", _PENDULUM, {"hidden": [256, 256], "batch_size": 256}, (2, 1), _SAC_NOTE
     ),
     _updates("dqn-defaults", "DQN on our defaults", _CARTPOLE, None, (None, None), _DEFAULTS_NOTE),
-    _updates("sac-defaults", "SAC on our defaults", _PENDULUM, None, (None, None), _SAC_NOTE),
+    _updates(
+        "sac-defaults",
+        "SAC on our defaults",
+        _PENDULUM,
+        None,
+        (None, None),
+        f"{_SAC_NOTE}. SBX's actor has no layer norm",
+    ),
     _act(64),
     _act(256),
     _store("store", "one a call", packed=False, target=10),

@@ -61,7 +61,7 @@ def _match_lines(results, row):
         kernel = labels[match.ours].removeprefix("Headrace")
         yield [
             f"`{row.name}`",
-            f"{row.title}{kernel}, {row.unit}",
+            f"{row.title}{kernel} ({row.unit})",
             _spread(ours),
             "; ".join(f"{labels[peer]}: {_spread(results.of(row.name, peer))}" for peer in match.peers),
             bounded(ratio, "×") if ratio else "",
@@ -74,7 +74,7 @@ def _match_lines(results, row):
         verdict = _verdict(met, _partial(results, row, ["headrace"]))
         yield [
             "",
-            f"The same, p99 during swaps, {row.unit}",
+            f"The same, p99 during swaps ({row.unit})",
             _spread(ours, "p99"),
             "",
             "",
