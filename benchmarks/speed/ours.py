@@ -25,9 +25,10 @@ from headrace_learner.settings import Settings
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import PolicyVersion, now_micros
 from tests.support.loop import HEADRACE, running_loop
+from tests.support.waiting import wait_until
 
 _CARTPOLE = {"env": "CartPole-v1"}
-_EPISODE_STEPS = 500
+_EPISODE_STEPS, _WARM_UP_VERSIONS = 500, 5
 _PATIENCE_SECONDS = 120
 
 
@@ -139,7 +140,9 @@ def swap(versions):
     """From before a version's transaction opens until `act` has used it or a later one, while the loop trains."""
     with _training_loop() as loop:
         agent, observation = loop.agent(), np.zeros(4, np.float32)
-        first, used_at, deadline = agent.version + 2, {}, time.monotonic() + _PATIENCE_SECONDS + versions
+        for _ in range(_WARM_UP_VERSIONS):  # A new agent first catches up with what came while it started.
+            wait_until(lambda seen=agent.version: agent.version > seen, "a new version")
+        first, used_at, deadline = agent.version + 1, {}, time.monotonic() + _PATIENCE_SECONDS + versions
         while len(used_at) < versions:
             if time.monotonic() > deadline:
                 raise HeadraceError(f"only {len(used_at)} of {versions} versions came")
@@ -161,11 +164,11 @@ def bare_swap(versions):
         with closing(cluster.consumer()) as consumer:
             cluster.bounds(consumer, "bare", 0)
             consumer.assign([TopicPartition("bare", 0, 0)])
-            for _ in range(2 + versions):
+            for _ in range(_WARM_UP_VERSIONS + versions):
                 time.sleep(loop.settings.rollout.interval_seconds)
                 started = time.perf_counter()
                 producer.produce("bare", model, partition=0)
                 open_session(consumer.poll(30).value()).run(["action"], inputs)
                 delays.append(1000 * (time.perf_counter() - started))
         producer.flush(30)
-    return _delays(delays[2:])
+    return _delays(delays[_WARM_UP_VERSIONS:])

@@ -9,7 +9,7 @@ from benchmarks.targets import FRESH_EPISODES
 
 _OTHER_FIGURES = {
     "start_and_stop_seconds": "{} s to start and stop, not counted",
-    "compile_seconds": "at least {} s compiling",
+    "compile_seconds": "about {} s compiling",
     "p50_in_swaps": "in swaps: p50 {}",
     "p99": "p99 {}",
     "p99.9": "p99.9 {}",
