@@ -6,6 +6,8 @@ import statistics
 import numpy as np
 import torch
 
+from headrace_learner.algorithms.kernels import COMPILED
+from headrace_learner.compiling.compiler import Compiler
 from headrace_learner.settings import Recipe
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.steps import step_dtype
@@ -53,6 +55,8 @@ def synthetic_steps(spaces, count, seed=0, length=200):
 def trainer_on(steps, spaces, recipe, device="cpu", kernel=None):
     source = lambda span: [steps[span.start : span.stop]]  # noqa: E731
     trainer = Trainer(spaces, Recipe.model_validate(recipe), torch.device(device), source, kernel)
+    if kernel == COMPILED:
+        Compiler(trainer).require()
     trainer.admit(steps)
     return trainer
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 # What `Trainer` is given as its kernel in the rows of updates. Each gets lines of its own in the table.
-KERNELS = ["eager"]
+KERNELS = ["compiled", "eager"]
 
 CORES = len(os.sched_getaffinity(0))
 _PROBE_SECONDS, _FILLED_ROWS = 1.0, 100_000
@@ -107,9 +107,11 @@ def _updates(name, title, env, algorithm, targets, note):
 
     sides, matches = [], []
     for kernel in KERNELS:
-        measure = partial(headrace, kernel)
-        sides.append(Side(f"headrace-{kernel}", f"Headrace, {kernel}", measure, measure if algorithm else None))
-        matches += [Match(sides[-1].name, (name,), target) for name, target in zip(_NAMES, targets, strict=True)]
+        measure, threaded = partial(headrace, kernel), algorithm and kernel == "eager"
+        sides.append(Side(f"headrace-{kernel}", f"Headrace, {kernel}", measure, measure if threaded else None))
+        # A learner that keeps training ends up compiled, so the targets are that kernel's.
+        aims = targets if kernel == KERNELS[0] else (None, None)
+        matches += [Match(sides[-1].name, (name,), target) for name, target in zip(_NAMES, aims, strict=True)]
     sides += [Side(name, label, partial(peer, name), partial(peer, name)) for name, label in _NAMES.items()]
     return Row(name, title, "updates/s", sides, matches, 5 if algorithm else 3, note)
 

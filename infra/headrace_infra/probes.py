@@ -1,9 +1,11 @@
 """`/health` and `/ready` for a supervisor. They follow the main thread's work, and not whether Kafka answers."""
 
+import math
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
@@ -21,6 +23,17 @@ def beat(ready: bool = False) -> None:
     global _beat_at, _ready
     if threading.current_thread() is threading.main_thread():
         _beat_at, _ready = time.monotonic(), _ready or ready
+
+
+@contextmanager
+def excused() -> Iterator[None]:
+    """For a wait on another process's work, which has a deadline of its own."""
+    global _beat_at
+    _beat_at = math.inf
+    try:
+        yield
+    finally:
+        _beat_at = time.monotonic()
 
 
 def serve_probes(

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
 
 import msgspec
 from confluent_kafka import KafkaException
 
+from headrace_infra import probes
 from headrace_infra.kafka import UnavailableError
 from headrace_learner.ranks.group import Group, RankLostError
 from headrace_learner.ranks.share import Share
@@ -24,6 +26,8 @@ ResultT = TypeVar("ResultT")
 # What the service tells apart, narrowest first. Another rank's error is raised in rank 0 as one of these.
 _KINDS = DivergedError, DamagedStoreError, StoreError, TopicReplacedError, UnavailableError, HeadraceError
 _METHODS: dict[str, Callable[..., Any]] = {name: value for name, value in vars(Share).items() if name[0] != "_"}
+# Filling a store and reading it back can take one rank minutes longer than another.
+_SLOW = Share.open.__name__, Share.prepare.__name__
 
 
 class _Answer(msgspec.Struct, array_like=True):
@@ -94,7 +98,8 @@ class Calls:
                 self._lost = True
                 raise RankLostError(f"rank {self.group.seat.rank} failed in a round: {error}") from error
             own, answer = error, _failure(error)
-        answers = self._exchange(msgspec.msgpack.encode(answer))
+        with probes.excused() if name in _SLOW else nullcontext():
+            answers = self._exchange(msgspec.msgpack.encode(answer))
         return own, [msgspec.msgpack.decode(answer, type=_Answer) for answer in answers]
 
     def _exchange(self, data: bytes) -> list[bytes]:
