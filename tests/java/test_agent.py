@@ -1,7 +1,6 @@
 """All that `make test` asks of the Java agent, in one file so that one worker builds it."""
 
 import re
-import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -21,7 +20,7 @@ from headrace_schemas.control import Control
 from headrace_schemas.records import NO_VERSION, AgentReport, VersionRef, decode, encode
 from headrace_schemas.spaces import Space, Spaces
 from headrace_schemas.steps import BASELINE, CANDIDATE, COMPARED, LIVE, find_faults
-from tests.support.java import SOURCE, JavaError
+from tests.support.java import JavaError
 from tests.support.publisher import StandIn, linear_graph, model_of, read_topic, serialised
 from tests.support.waiting import wait_until
 
@@ -43,7 +42,7 @@ def start_canary(java, stand_in, live, share, **fields):
     """Returns once the agent has loaded the candidate."""
     candidate = stand_in.send(stand_in.parts())
     stand_in.roll_out(live, candidate=candidate, candidate_share=share, **fields)
-    wait_until(lambda: candidate.version % 3 in {java.choose() for _ in range(20)}, "the candidate")
+    wait_until(lambda: java.choose() is not None and java.chooser() == candidate.version, "the candidate")
     return candidate
 
 
@@ -67,33 +66,32 @@ def test_its_onnx_runtime_has_no_telemetry_uploader(build):
 
 
 def test_java_agents_alone_teach_a_learner_cartpole_and_obey_its_operator(build, java, loop):
-    example = tomllib.loads((SOURCE / "cartpole.toml").read_text())
-    loop.configure(**example | {"name": loop.topics.name})
-    loop.start()
-    command = [*build.command("headrace.example.CartPole"), loop.topics.name, loop.cluster.bootstrap_servers]
-    agents = [loop.spawn(f"java-{number}", command) for number in range(2)]
+    agents = build.start_example(loop, 2)
 
     def gymnasium_return(onnx, episodes, seed):
         with closing(make_environments("CartPole-v1", episodes)) as environments:
             policy = Policy(model_of(1, onnx, Spaces.of((4,), 2)))
             return np.mean(greedy_returns(policy, environments, seed))
 
+    def moved_on(status):
+        assert all(agent.running for agent in agents), [agent.last_lines() for agent in agents]
+        return status.updates and status.live_version > version + 3
+
     version = 0
     while True:
-        status = loop.until(lambda status, last=version: status.updates and status.live_version > last + 3, "versions")
-        assert all(agent.running for agent in agents), [agent.last_lines() for agent in agents]
+        status = loop.until(moved_on, "new versions")
         assert status.stored < 150_000, "CartPole is still not solved"
         version = status.live_version
         onnx = loop.exported("--version", version)
         if gymnasium_return(onnx, 2, seed=0) >= 475 and gymnasium_return(onnx, 100, seed=1000) >= 475:
             break
 
-    loop.here("rollback", "--version", version)
+    java.join(loop)
+    loop.here("policy rollback", "--version", version - 1)
+    java.until_version(version - 1)
     for agent in agents:
         agent.stop()
         assert "ERROR" not in agent.log.read_text()
-    java.join(loop)
-    assert java.state()["version"] == version
     # The learner has seen no mask, so its model holds a constant in that input's place.
     assert "mask" not in [entry.name for entry in onnxruntime.InferenceSession(onnx).get_inputs()]
     for only in (0, 1):
@@ -150,19 +148,24 @@ def test_follows_a_canary_at_its_share_and_draws_each_segment_as_python_does(jav
     assert (steps["action"] == steps["version"]).all()
 
 
-def test_a_segment_joins_no_canary_that_began_after_it_and_leaves_one_that_ends(java, stand_in):
+def test_an_arm_lasts_from_a_segments_start_for_as_long_as_its_candidate(java, stand_in):
+    def next_arms():
+        java.advance(observation=SEEN)
+        java.flush()
+        return stand_in.steps()["arm"][-100:].tolist()
+
     live = stand_in.publish()
     java.join(stand_in)
+    java.hold(episodes=100, observation=SEEN)
+    assert set(next_arms()) == {LIVE}
+    candidate = start_canary(java, stand_in, live, 0.25)
+    assert set(next_arms()) == {LIVE}
+    java.hold(episodes=100, observation=SEEN)
+    assert set(drawn := next_arms()) == {LIVE, CANDIDATE, COMPARED}
+    java.until_version(stand_in.publish(candidate=candidate, candidate_share=0.5).version)
+    assert next_arms() == drawn
     start_canary(java, stand_in, live, 0.5)
-    wait_until(lambda: java.choose() == 2, "an episode of the candidate")
-    java.observe(observation=SEEN)
-    stand_in.roll_out(live, candidate=stand_in.send(stand_in.parts()), candidate_share=0.5)
-    stand_in.roll_out(live := stand_in.send(stand_in.parts()), candidate=stand_in.send(stand_in.parts()))
-    java.until_version(live.version)
-    java.act()
-    java.observe(observation=SEEN)
-    java.flush()
-    assert stand_in.steps()[["arm", "version"]].tolist() == [(CANDIDATE, 2), (LIVE, 4)]
+    assert set(next_arms()) == {LIVE}
 
 
 def test_an_operators_rollback_holds_with_no_learner_and_ends_the_canary(java, stand_in):
@@ -235,7 +238,11 @@ def test_a_baseline_serves_until_a_version_is_proven_and_after_a_rollback_to_it(
     assert set(steps[["version", "arm"]].tolist()) == {(0, BASELINE)}
     assert steps["probability"] == pytest.approx(0.05 / 3 + 0.95 * (steps["action"] == 0))
     start_canary(java, stand_in, live, 0.25, proven=False)
-    assert set(played(java, stand_in, 200)[["version", "arm"]].tolist()) == {(0, BASELINE), (0, COMPARED), (2, CANDIDATE)}
+    assert set(played(java, stand_in, 200)[["version", "arm"]].tolist()) == {
+        (0, BASELINE),
+        (0, COMPARED),
+        (2, CANDIDATE),
+    }
     stand_in.roll_out(live)
     java.until_version(1)
     order(stand_in, 1, NO_VERSION, paused=True)
@@ -346,7 +353,11 @@ def test_a_start_that_fails_says_why(java, stand_in):
 
 def test_steps_that_kafka_refuses_are_kept_and_every_loss_is_reported(java, stand_in):
     stand_in.publish()
-    java.join(stand_in, {"bootstrap.servers": stand_in.cluster.bootstrap_servers, "max.request.size": 200}, buffer=2**20)
+    java.join(
+        stand_in, {"bootstrap.servers": stand_in.cluster.bootstrap_servers, "max.request.size": 200}, buffer=2**20
+    )
+    [beat] = wait_until(lambda: read_topic(stand_in.cluster, stand_in.topics.agents)[:1], "a heartbeat")
+    assert decode(beat.value(), AgentReport) == AgentReport("java", 1, 1, None, 0, 0)
     java.play(episodes=500, steps=10, observation=SEEN)
     wait_until(lambda: "RecordTooLargeException" in java.log, "the error")
     with pytest.raises(JavaError, match=r"UnavailableException: .* are kept: .*RecordTooLargeException"):
@@ -356,5 +367,3 @@ def test_steps_that_kafka_refuses_are_kept_and_every_loss_is_reported(java, stan
     assert "dropping new steps" in java.log
     with pytest.raises(JavaError, match="5000 steps were lost"):
         java.close(seconds=0.1)
-    report = decode(wait_until(lambda: read_topic(stand_in.cluster, stand_in.topics.agents), "a beat")[0].value(), AgentReport)
-    assert (report.agent, report.version, report.rollout, report.problem) == ("java", 1, 1, None)

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tomllib
 from pathlib import Path
 
 from tests.support.programs import program
@@ -33,6 +34,14 @@ class Build:
     def command(self, main):
         classpath = os.pathsep.join(str(self.folder / part) for part in ("headrace-agent.jar", "lib/*", "test-classes"))
         return [self.java, *QUICK, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", classpath, main]
+
+    def start_example(self, loop, agents, **rollout):
+        """A learner with the example's settings, and that many of its agents."""
+        loop.configure(**tomllib.loads((SOURCE / "cartpole.toml").read_text()) | {"name": loop.topics.name})
+        loop.configure(rollout=rollout)
+        loop.start()
+        command = [*self.command("headrace.example.CartPole"), loop.topics.name, loop.cluster.bootstrap_servers]
+        return [loop.spawn(f"java-{number}", command) for number in range(agents)]
 
 
 class Driver:
@@ -69,7 +78,9 @@ class Driver:
 
     def join(self, loop, kafka=None, **options):
         """`loop` is a `Loop` or a `StandIn`."""
-        self.start(name=loop.topics.name, kafka=kafka or {"bootstrap.servers": loop.cluster.bootstrap_servers}, **options)
+        self.start(
+            name=loop.topics.name, kafka=kafka or {"bootstrap.servers": loop.cluster.bootstrap_servers}, **options
+        )
 
     def choose(self, observation=(1, 0, 0, 0), mask=None):
         self.episode(observation=observation)

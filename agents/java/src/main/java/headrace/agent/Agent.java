@@ -122,7 +122,9 @@ public final class Agent implements AutoCloseable {
         try {
             flush(CLOSE_TIMEOUT);
         } catch (HeadraceException error) {
-            LOG.error("exiting, which loses {} steps that Kafka has not acknowledged", delivery().waiting());
+            LOG.error(
+                    "exiting, which loses {} steps that Kafka has not acknowledged",
+                    delivery().waiting());
         }
     }
 
@@ -158,7 +160,11 @@ public final class Agent implements AutoCloseable {
 
         /** Names the agent in its steps. By default, the process id and the host's name. */
         public Builder agentId(String id) {
-            require(id != null && id.matches("[^\\p{C}\\p{Zl}\\p{Zp}]{1,200}"), "agentId", "1 to 200 printable characters", id);
+            require(
+                    id != null && id.matches("[^\\p{C}\\p{Zl}\\p{Zp}]{1,200}"),
+                    "agentId",
+                    "1 to 200 printable characters",
+                    id);
             agentId = id;
             return this;
         }
@@ -202,7 +208,8 @@ public final class Agent implements AutoCloseable {
          * @throws UnavailableException with the reason, if it has none in time
          */
         public Agent start() {
-            String id = Objects.requireNonNullElseGet(agentId, () -> ManagementFactory.getRuntimeMXBean().getName());
+            String id = Objects.requireNonNullElseGet(
+                    agentId, () -> ManagementFactory.getRuntimeMXBean().getName());
             Options options = new Options(name, new HashMap<>(kafka), id, baseline, baselineExploration, bufferBytes);
             try {
                 return new Agent(options, seed == null ? new Random() : new Random(seed), timeout);

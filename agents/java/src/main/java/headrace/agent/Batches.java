@@ -51,19 +51,50 @@ final class Batches {
         }
         boolean overridden = steps.stream().anyMatch(step -> !Arrays.equals(step.action(), step.applied()));
         return WIRE.encode(new GenericRecordBuilder(WIRE.schema)
-                .set("producer_id", new GenericData.Fixed(WIRE.schema.getField("producer_id").schema(), producerId))
+                .set(
+                        "producer_id",
+                        new GenericData.Fixed(
+                                WIRE.schema.getField("producer_id").schema(), producerId))
                 .set("sequence", sequence)
                 .set("agent", agent)
                 .set("count", steps.size())
                 .set("episode", column(steps, 8, (into, step) -> into.putLong(step.episode())))
                 .set("index", column(steps, 8, (into, step) -> into.putLong(step.index())))
                 .set("event_time", column(steps, 8, (into, step) -> into.putLong(step.eventTime())))
-                .set("version", column(steps, 8, (into, step) -> into.putLong(step.choice().version())))
-                .set("rollout", column(steps, 8, (into, step) -> into.putLong(step.choice().rollout())))
+                .set(
+                        "version",
+                        column(
+                                steps,
+                                8,
+                                (into, step) -> into.putLong(step.choice().version())))
+                .set(
+                        "rollout",
+                        column(
+                                steps,
+                                8,
+                                (into, step) -> into.putLong(step.choice().rollout())))
                 .set("reward", column(steps, 8, (into, step) -> into.putDouble(step.reward())))
-                .set("probability", column(steps, 4, (into, step) -> into.putFloat((float) step.choice().probability())))
-                .set("exploration", column(steps, 4, (into, step) -> into.putFloat((float) step.choice().exploration())))
-                .set("arm", column(steps, 1, (into, step) -> into.put((byte) step.choice().arm().ordinal())))
+                .set(
+                        "probability",
+                        column(
+                                steps,
+                                4,
+                                (into, step) ->
+                                        into.putFloat((float) step.choice().probability())))
+                .set(
+                        "exploration",
+                        column(
+                                steps,
+                                4,
+                                (into, step) ->
+                                        into.putFloat((float) step.choice().exploration())))
+                .set(
+                        "arm",
+                        column(
+                                steps,
+                                1,
+                                (into, step) ->
+                                        into.put((byte) step.choice().arm().ordinal())))
                 .set("terminated", column(steps, 1, (into, step) -> into.put((byte) (step.terminated() ? 1 : 0))))
                 .set("truncated", column(steps, 1, (into, step) -> into.put((byte) (step.truncated() ? 1 : 0))))
                 .set("observation", observations(steps, Step::observation))
@@ -82,7 +113,8 @@ final class Batches {
         Map<Long, Integer> later = new HashMap<>();
         for (int place = steps.size() - 1; place >= 0; place--) {
             Integer next = later.put(steps.get(place).episode(), place);
-            following[place] = next != null && steps.get(next).index() == steps.get(place).index() + 1 ? next : -1;
+            following[place] =
+                    next != null && steps.get(next).index() == steps.get(place).index() + 1 ? next : -1;
         }
         return following;
     }
@@ -97,7 +129,11 @@ final class Batches {
     }
 
     private GenericRecord actions(List<Step> steps, Function<Step, byte[]> field) {
-        return tensor(spaces.action(), spaces.action().discrete() ? "int32" : spaces.action().dtype(), steps, field);
+        return tensor(
+                spaces.action(),
+                spaces.action().discrete() ? "int32" : spaces.action().dtype(),
+                steps,
+                field);
     }
 
     private static GenericRecord tensor(Space space, String dtype, List<Step> steps, Function<Step, byte[]> field) {
@@ -105,7 +141,9 @@ final class Batches {
                 .set("key", space.key())
                 .set("dtype", dtype)
                 .set("shape", space.shape())
-                .set("data", column(steps, field.apply(steps.get(0)).length, (into, step) -> into.put(field.apply(step))))
+                .set(
+                        "data",
+                        column(steps, field.apply(steps.get(0)).length, (into, step) -> into.put(field.apply(step))))
                 .build();
     }
 

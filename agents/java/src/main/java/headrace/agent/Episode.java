@@ -91,14 +91,27 @@ public final class Episode {
         byte[][] next = agent.spaces().pack(observation);
         boolean[] nextAllowed = actions.checkedMask("nextMask", nextMask, terminated || truncated);
         if (!(Math.abs(reward) <= Dtype.MAX_MAGNITUDE)) {
-            throw new IllegalArgumentException("reward: expected a finite number of at most 1e15 in size, got " + reward);
+            throw new IllegalArgumentException(
+                    "reward: expected a finite number of at most 1e15 in size, got " + reward);
         }
         byte[] action = actions.packAction(choice.action());
         byte[] taken = applied == null ? action : actions.packAction(applied);
         Instant now = Instant.now();
         long micros = now.getEpochSecond() * 1_000_000 + now.getNano() / 1000;
         agent.outbox.add(new Step(
-                id, steps, micros, choice, action, taken, reward, terminated, truncated, packed, next, mask, nextAllowed));
+                id,
+                steps,
+                micros,
+                choice,
+                action,
+                taken,
+                reward,
+                terminated,
+                truncated,
+                packed,
+                next,
+                mask,
+                nextAllowed));
         seen = observation;
         packed = next;
         mask = nextAllowed;
@@ -160,7 +173,8 @@ public final class Episode {
         }
         double level = serving.exploration();
         Explored explored = Exploration.explore(actions, greedy, allowed, level, agent.random::nextDouble);
-        return new Choice(explored.action(), explored.probability(), by, serving.rollout().number(), level, arm);
+        return new Choice(
+                explored.action(), explored.probability(), by, serving.rollout().number(), level, arm);
     }
 
     /** It is drawn at a segment's first action, and lasts for as long as its candidate does. */
@@ -170,7 +184,9 @@ public final class Episode {
         if (now != segment) {
             segment = now;
             drawnFor = candidate;
-            drawn = candidate == 0 ? Arm.LIVE : Arm.draw(candidate, serving.rollout().share(), id, segment);
+            drawn = candidate == 0
+                    ? Arm.LIVE
+                    : Arm.draw(candidate, serving.rollout().share(), id, segment);
         }
         return drawnFor == candidate ? drawn : Arm.LIVE;
     }
@@ -188,7 +204,8 @@ public final class Episode {
 
     private void requireAction(String field, Action action, boolean[] allowed) {
         if (!actions.allows(action, allowed)) {
-            throw new IllegalArgumentException(field + ": expected " + actions.describeActions(allowed) + ", got " + action);
+            throw new IllegalArgumentException(
+                    field + ": expected " + actions.describeActions(allowed) + ", got " + action);
         }
     }
 

@@ -20,7 +20,9 @@ final class Exploration {
     }
 
     static int[] allowed(int choices, boolean[] mask) {
-        return IntStream.range(0, choices).filter(index -> mask == null || mask[index]).toArray();
+        return IntStream.range(0, choices)
+                .filter(index -> mask == null || mask[index])
+                .toArray();
     }
 
     private static Explored epsilonGreedy(int greedy, int[] allowed, double level, DoubleSupplier random) {

@@ -21,7 +21,8 @@ public final class Observation {
     }
 
     public static Observation of(float[] values) {
-        return new Observation(IntStream.range(0, values.length).mapToDouble(at -> values[at]).toArray(), Map.of());
+        return new Observation(
+                IntStream.range(0, values.length).mapToDouble(at -> values[at]).toArray(), Map.of());
     }
 
     /** Each byte counts from 0 to 255. */

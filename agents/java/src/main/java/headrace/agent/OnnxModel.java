@@ -53,7 +53,9 @@ final class OnnxModel {
             if (kind.equals("node") && number == NODE_OP_TYPE && field.text().equals("Loop")) {
                 throw new HeadraceException("the operator Loop is not allowed");
             }
-            if (kind.equals("node") && number == NODE_DOMAIN && !List.of("", "ai.onnx").contains(field.text())) {
+            if (kind.equals("node")
+                    && number == NODE_DOMAIN
+                    && !List.of("", "ai.onnx").contains(field.text())) {
                 throw new HeadraceException("operators of " + field.text() + " are not allowed");
             }
             if (CHILDREN.get(kind).containsKey(number)) {
@@ -67,9 +69,11 @@ final class OnnxModel {
         ByteArrayOutputStream edited = new ByteArrayOutputStream(model.length);
         for (Field field : Protobuf.fields(ByteBuffer.wrap(model))) {
             if (field.number() == MODEL_GRAPH) {
-                edited.writeBytes(nested(MODEL_GRAPH, field.fields().stream()
-                        .map(entry -> isMask(entry) ? maskInput(choices) : Wire.bytes(entry.whole()))
-                        .toArray(byte[][]::new)));
+                edited.writeBytes(nested(
+                        MODEL_GRAPH,
+                        field.fields().stream()
+                                .map(entry -> isMask(entry) ? maskInput(choices) : Wire.bytes(entry.whole()))
+                                .toArray(byte[][]::new)));
             } else {
                 edited.writeBytes(Wire.bytes(field.whole()));
             }
@@ -79,7 +83,9 @@ final class OnnxModel {
 
     private static boolean isMask(Field entry) {
         return entry.number() == GRAPH_INITIALIZER
-                && entry.fields().stream().anyMatch(field -> field.number() == TENSOR_NAME && field.text().equals("mask"));
+                && entry.fields().stream()
+                        .anyMatch(field ->
+                                field.number() == TENSOR_NAME && field.text().equals("mask"));
     }
 
     private static byte[] maskInput(int choices) {

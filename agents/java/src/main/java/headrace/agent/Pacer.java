@@ -31,7 +31,9 @@ public final class Pacer implements AutoCloseable {
                 agent.flush(Tail.POLL);
                 statuses.poll(wait, record -> status = record);
                 left = granted();
-                reason = status == null ? "it has not reported" : status.get("reason").toString();
+                reason = status == null
+                        ? "it has not reported"
+                        : status.get("reason").toString();
             } catch (UnavailableException | TimeoutException error) {
                 reason = error.getMessage();
             }

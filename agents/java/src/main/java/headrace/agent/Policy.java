@@ -8,8 +8,10 @@ import ai.onnxruntime.OrtLoggingLevel;
 import ai.onnxruntime.OrtSession;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
@@ -19,6 +21,9 @@ import java.util.stream.LongStream;
 
 /** One version, loaded and ready to act. Safe to call from many threads. */
 final class Policy implements AutoCloseable {
+    // Inputs must be outside the heap, and such memory is slow to get and is freed only by the collector.
+    private static final ThreadLocal<List<ByteBuffer>> INPUTS = ThreadLocal.withInitial(ArrayList::new);
+
     final long version;
     final boolean trained;
     private final Spaces spaces;
@@ -97,25 +102,33 @@ final class Policy implements AutoCloseable {
         for (int part = 0; part < observation.length; part++) {
             Space space = spaces.observation().get(part);
             String name = Objects.requireNonNullElse(space.key(), "observation");
-            inputs.put(name, tensor(observation[part], batchOfOne(space), Dtype.named(space.dtype()).onnx));
+            inputs.put(name, tensor(part, observation[part], batchOfOne(space), Dtype.named(space.dtype()).onnx));
         }
         if (takesMask) {
             byte[] flags = new byte[spaces.action().n()];
             for (int index : Exploration.allowed(flags.length, mask)) {
                 flags[index] = 1;
             }
-            inputs.put("mask", tensor(flags, new long[] {1, flags.length}, OnnxJavaType.BOOL));
+            inputs.put("mask", tensor(observation.length, flags, new long[] {1, flags.length}, OnnxJavaType.BOOL));
         }
     }
 
-    private OnnxTensor tensor(byte[] data, long[] shape, OnnxJavaType type) throws OrtException {
-        return OnnxTensor.createTensor(runtime, ByteBuffer.wrap(data).order(ByteOrder.LITTLE_ENDIAN), shape, type);
+    private OnnxTensor tensor(int slot, byte[] data, long[] shape, OnnxJavaType type) throws OrtException {
+        List<ByteBuffer> buffers = INPUTS.get();
+        if (slot == buffers.size()) {
+            buffers.add(ByteBuffer.allocateDirect(data.length));
+        } else if (buffers.get(slot).capacity() < data.length) {
+            buffers.set(slot, ByteBuffer.allocateDirect(data.length));
+        }
+        return OnnxTensor.createTensor(
+                runtime, buffers.get(slot).clear().put(data).flip(), shape, type);
     }
 
     private Action action(OnnxTensor output) {
         Space space = spaces.action();
         Dtype kind = Dtype.named(space.dtype());
-        if (output.getInfo().type != kind.onnx || !Arrays.equals(output.getInfo().getShape(), batchOfOne(space))) {
+        if (output.getInfo().type != kind.onnx
+                || !Arrays.equals(output.getInfo().getShape(), batchOfOne(space))) {
             throw new HeadraceException("expected one " + space.dtype() + " action, got " + output.getInfo());
         }
         ByteBuffer bytes = output.getByteBuffer().order(ByteOrder.LITTLE_ENDIAN);
@@ -128,7 +141,8 @@ final class Policy implements AutoCloseable {
     }
 
     private static long[] batchOfOne(Space space) {
-        return LongStream.concat(LongStream.of(1), space.shape().stream().mapToLong(side -> side)).toArray();
+        return LongStream.concat(LongStream.of(1), space.shape().stream().mapToLong(side -> side))
+                .toArray();
     }
 
     @Override

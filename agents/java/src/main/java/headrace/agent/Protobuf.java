@@ -44,7 +44,8 @@ final class Protobuf {
     static byte[] nested(int number, byte[]... pieces) {
         ByteArrayOutputStream field = new ByteArrayOutputStream();
         writeVarint(field, number << 3 | 2);
-        writeVarint(field, List.of(pieces).stream().mapToInt(piece -> piece.length).sum());
+        writeVarint(
+                field, List.of(pieces).stream().mapToInt(piece -> piece.length).sum());
         List.of(pieces).forEach(field::writeBytes);
         return field.toByteArray();
     }

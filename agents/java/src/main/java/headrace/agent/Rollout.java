@@ -16,7 +16,8 @@ record Rollout(
         long segmentSteps,
         long control) {
 
-    static final Comparator<Rollout> RANK = Comparator.comparingLong(Rollout::epoch).thenComparingLong(Rollout::number);
+    static final Comparator<Rollout> RANK =
+            Comparator.comparingLong(Rollout::epoch).thenComparingLong(Rollout::number);
 
     /** A version, and the offset of its first part. */
     record Ref(long version, long offset) {

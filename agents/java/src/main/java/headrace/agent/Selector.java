@@ -68,7 +68,8 @@ final class Selector implements AutoCloseable {
             if (strands(rollout)) {
                 stranded = true;
                 serve(serving.rollout(), serving.live(), null);
-                problem = problem == null ? "the loop was rolled back to its baseline, and this agent has none" : problem;
+                problem =
+                        problem == null ? "the loop was rolled back to its baseline, and this agent has none" : problem;
                 continue;
             }
             try {
@@ -133,7 +134,9 @@ final class Selector implements AutoCloseable {
 
     private void serve(Rollout rollout, Policy live, Policy candidate) {
         serving = Serving.of(rollout, live, candidate, options);
-        List<Policy> retired = open.stream().filter(policy -> policy != live && policy != candidate).toList();
+        List<Policy> retired = open.stream()
+                .filter(policy -> policy != live && policy != candidate)
+                .toList();
         loaded.values().removeAll(retired);
         open.removeAll(retired);
         retired.forEach(Policy::close);

@@ -66,7 +66,9 @@ final class Sender implements AutoCloseable {
     private void deliver(byte[] message) throws InterruptedException {
         while (true) {
             try {
-                last = producer().send(new ProducerRecord<>(options.topic("transitions"), producerId, message)).get();
+                last = producer()
+                        .send(new ProducerRecord<>(options.topic("transitions"), producerId, message))
+                        .get();
                 return;
             } catch (ExecutionException | RuntimeException error) {
                 if (stopped) {

@@ -33,6 +33,8 @@ public record Spaces(List<Space> observation, Space action) {
     }
 
     private static String form(Set<String> keys) {
-        return keys.isEmpty() ? "plain values" : "a Dict of " + keys.stream().sorted().toList();
+        return keys.isEmpty()
+                ? "plain values"
+                : "a Dict of " + keys.stream().sorted().toList();
     }
 }

@@ -37,12 +37,15 @@ final class Versions implements AutoCloseable {
         try {
             parts = parts(ref);
         } catch (KafkaException error) {
-            throw new UnavailableException("cannot read version " + ref.version() + ": " + HeadraceException.reason(error));
+            throw new UnavailableException(
+                    "cannot read version " + ref.version() + ": " + HeadraceException.reason(error));
         }
         ByteArrayOutputStream joined = new ByteArrayOutputStream();
         parts.forEach(part -> joined.writeBytes(Wire.bytes((ByteBuffer) part.get("model"))));
         Model model = new Model(manifest(parts.get(0)), joined.toByteArray());
-        if (!HexFormat.of().formatHex(Wire.sha256(model.onnx())).equals(model.manifest().get("sha256").toString())) {
+        if (!HexFormat.of()
+                .formatHex(Wire.sha256(model.onnx()))
+                .equals(model.manifest().get("sha256").toString())) {
             throw new HeadraceException("its hash differs from the manifest's");
         }
         return model;
@@ -65,13 +68,14 @@ final class Versions implements AutoCloseable {
             }
         }
         // A transaction's commit can reach the rollout topic a moment before it reaches this one.
-        throw new UnavailableException(
-                "version " + ref.version() + " is not yet whole at offset " + ref.offset() + " of " + partition.topic());
+        throw new UnavailableException("version " + ref.version() + " is not yet whole at offset " + ref.offset()
+                + " of " + partition.topic());
     }
 
     private static boolean completes(List<GenericRecord> parts, GenericRecord part, Rollout.Ref ref) {
         if (Wire.whole(manifest(part), "version") != ref.version() || Wire.whole(part, "part") != parts.size()) {
-            throw new HeadraceException("its part " + parts.size() + " is missing, from offset " + ref.offset() + " on");
+            throw new HeadraceException(
+                    "its part " + parts.size() + " is missing, from offset " + ref.offset() + " on");
         }
         parts.add(part);
         long count = Wire.whole(parts.get(0), "parts");

@@ -36,7 +36,11 @@ final class Wire {
             throw new UncheckedIOException(error);
         }
         long fingerprint = SchemaNormalization.parsingFingerprint64(schema);
-        header = buffer(HEADER_BYTES).put((byte) 0xc3).put((byte) 1).putLong(fingerprint).array();
+        header = buffer(HEADER_BYTES)
+                .put((byte) 0xc3)
+                .put((byte) 1)
+                .putLong(fingerprint)
+                .array();
         encoder = new BinaryMessageEncoder<>(GenericData.get(), schema);
         reader = new GenericDatumReader<>(schema);
     }
@@ -73,8 +77,9 @@ final class Wire {
             throw new HeadraceException("not Avro single-object encoding: expected c301 and a fingerprint first");
         }
         if (!Arrays.equals(message, 0, HEADER_BYTES, header, 0, HEADER_BYTES)) {
-            throw new HeadraceException("unknown schema fingerprint " + HexFormat.of().formatHex(message, 2, HEADER_BYTES)
-                    + ": expected " + schema.getName() + "; build the agent from the learner's release");
+            throw new HeadraceException(
+                    "unknown schema fingerprint " + HexFormat.of().formatHex(message, 2, HEADER_BYTES) + ": expected "
+                            + schema.getName() + "; build the agent from the learner's release");
         }
     }
 

@@ -49,7 +49,10 @@ public final class CartPole {
         }
         String servers = arguments.length > 1 ? arguments[1] : "localhost:9092";
         Random random = new Random();
-        try (Agent agent = Agent.builder(arguments[0]).kafka(kafka).bootstrapServers(servers).start();
+        try (Agent agent = Agent.builder(arguments[0])
+                        .kafka(kafka)
+                        .bootstrapServers(servers)
+                        .start();
                 Pacer pacer = new Pacer(agent)) {
             for (long number = 1; ; number++) {
                 Episode episode = new CartPole(random).balance(agent, pacer);

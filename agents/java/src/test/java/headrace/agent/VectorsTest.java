@@ -69,7 +69,9 @@ class VectorsTest {
             Wire wire = new Wire(vector.get("record").asText());
             GenericRecord fields = parse(wire.schema, vector.get("fields"));
             assertEquals(vector.get("hex").asText(), HEX.formatHex(wire.encode(fields)));
-            assertEquals(fields.toString(), wire.decode(HEX.parseHex(vector.get("hex").asText())).toString());
+            assertEquals(
+                    fields.toString(),
+                    wire.decode(HEX.parseHex(vector.get("hex").asText())).toString());
         }
     }
 
@@ -84,7 +86,9 @@ class VectorsTest {
     void ids() throws IOException {
         for (JsonNode vector : vectors("ids")) {
             byte[] text = vector.get("id").asText().getBytes(UTF_8);
-            assertEquals(vector.get("episode").asLong(), Wire.buffer(32).put(Wire.sha256(text)).getLong(0));
+            assertEquals(
+                    vector.get("episode").asLong(),
+                    Wire.buffer(32).put(Wire.sha256(text)).getLong(0));
             CRC32 check = new CRC32();
             check.update(text);
             assertEquals(vector.get("decisions_partition").asLong(), check.getValue() % 16);
@@ -106,21 +110,30 @@ class VectorsTest {
     @Test
     void orders() throws IOException {
         for (JsonNode vector : vectors("orders")) {
-            Rollout run = Rollout.of(decode("Rollout", vector.get("rollout"))).obeying(decode("Control", vector.get("control")));
+            Rollout run = Rollout.of(decode("Rollout", vector.get("rollout")))
+                    .obeying(decode("Control", vector.get("control")));
             assertEquals(vector.get("live").asLong(), run.live().version());
             assertEquals(vector.get("proven").asBoolean(), run.proven());
-            assertEquals(vector.get("candidate").asLong(), run.candidate() == null ? 0 : run.candidate().version());
+            assertEquals(
+                    vector.get("candidate").asLong(),
+                    run.candidate() == null ? 0 : run.candidate().version());
         }
     }
 
     @Test
     void discreteExploration() throws IOException {
         for (JsonNode vector : vectors("discrete_exploration")) {
-            Space space = new Space("discrete", "int64", List.of(), vector.get("n").asInt(), List.of(), List.of(), null);
-            PrimitiveIterator.OfDouble draws = Arrays.stream(numbers(vector.get("draws"))).iterator();
+            Space space =
+                    new Space("discrete", "int64", List.of(), vector.get("n").asInt(), List.of(), List.of(), null);
+            PrimitiveIterator.OfDouble draws =
+                    Arrays.stream(numbers(vector.get("draws"))).iterator();
             Action greedy = Action.ofIndex(vector.get("greedy").asInt());
             var explored = Exploration.explore(
-                    space, greedy, flags(vector.get("mask")), vector.get("level").asDouble(), draws::nextDouble);
+                    space,
+                    greedy,
+                    flags(vector.get("mask")),
+                    vector.get("level").asDouble(),
+                    draws::nextDouble);
             assertEquals(vector.get("action").asInt(), explored.action().index());
             assertEquals(vector.get("probability").asDouble(), explored.probability(), 1e-12);
         }
@@ -129,10 +142,15 @@ class VectorsTest {
     @Test
     void boxExploration() throws IOException {
         for (JsonNode vector : vectors("box_exploration")) {
-            PrimitiveIterator.OfDouble draws = Arrays.stream(numbers(vector.get("draws"))).iterator();
+            PrimitiveIterator.OfDouble draws =
+                    Arrays.stream(numbers(vector.get("draws"))).iterator();
             Action greedy = Action.ofValues(numbers(vector.get("greedy")));
             var explored = Exploration.explore(
-                    space(vector.get("space")), greedy, null, vector.get("level").asDouble(), draws::nextDouble);
+                    space(vector.get("space")),
+                    greedy,
+                    null,
+                    vector.get("level").asDouble(),
+                    draws::nextDouble);
             assertArrayEquals(numbers(vector.get("action")), explored.action().values(), 1e-12);
             assertEquals(vector.get("probability").asDouble(Double.NaN), explored.probability(), 1e-9);
         }
@@ -144,14 +162,20 @@ class VectorsTest {
             Spaces spaces = JSON.convertValue(vector.get("spaces"), Spaces.class);
             List<Step> steps = new ArrayList<>();
             vector.get("steps").forEach(step -> steps.add(step(spaces, step)));
-            Batches batches = new Batches(spaces, HEX.parseHex(vector.get("producer_id").asText()), vector.get("agent").asText());
-            assertEquals(vector.get("hex").asText(), HEX.formatHex(batches.encode(steps, vector.get("sequence").asLong())));
+            Batches batches = new Batches(
+                    spaces,
+                    HEX.parseHex(vector.get("producer_id").asText()),
+                    vector.get("agent").asText());
+            assertEquals(
+                    vector.get("hex").asText(),
+                    HEX.formatHex(batches.encode(steps, vector.get("sequence").asLong())));
         }
     }
 
     @Test
     void aRegistrysFramingIsRefusedByName() {
-        String message = assertThrows(HeadraceException.class, () -> new Wire("Rollout").decode(new byte[] {0, 0, 0, 0, 1}))
+        String message = assertThrows(
+                        HeadraceException.class, () -> new Wire("Rollout").decode(new byte[] {0, 0, 0, 0, 1}))
                 .getMessage();
         assertTrue(message.contains("starts with byte 0") && message.contains("single-object"), message);
     }
@@ -182,7 +206,8 @@ class VectorsTest {
     }
 
     private static byte[] action(Spaces spaces, JsonNode value) {
-        return spaces.action().packAction(value.isArray() ? Action.ofValues(numbers(value)) : Action.ofIndex(value.asInt()));
+        return spaces.action()
+                .packAction(value.isArray() ? Action.ofValues(numbers(value)) : Action.ofIndex(value.asInt()));
     }
 
     private static byte[][] observation(Spaces spaces, JsonNode value) {

@@ -18,6 +18,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
 import java.util.stream.IntStream;
+import java.util.stream.Stream;
 
 /** Lets the Python suite call the public API: a line of JSON in, and a line out. */
 public final class Driver {
@@ -25,6 +26,7 @@ public final class Driver {
 
     private Agent agent;
     private Episode episode;
+    private List<Episode> held = List.of();
 
     private Driver() {}
 
@@ -44,13 +46,14 @@ public final class Driver {
     }
 
     private Object run(JsonNode call) {
-        Duration timeout = Duration.ofMillis((long) (1000 * call.path("seconds").asDouble(60)));
+        Duration timeout = Duration.ofMillis((long) (1000 * call.path("seconds").asDouble(30)));
         switch (call.get("call").asText()) {
             case "start" -> agent = builder(call).timeout(timeout).start();
             case "flush" -> agent.flush(timeout);
             case "close" -> agent.close(timeout);
             case "episode" -> episode = agent.episode(observation(call.get("observation")));
-            case "take" -> episode.take(action(call.get("action")), call.path("probability").asDouble(Double.NaN), mask(call));
+            case "take" -> episode.take(
+                    action(call.get("action")), call.path("probability").asDouble(Double.NaN), mask(call));
             case "applied" -> episode.applied(action(call.get("action")));
             case "observe" -> episode.observe(
                     observation(call.get("observation")),
@@ -62,12 +65,31 @@ public final class Driver {
                 Action action = episode.act(mask(call));
                 return action.discrete() ? action.index() : action.values();
             }
+            case "chooser" -> {
+                return episode.version();
+            }
+            case "hold" -> held = Stream.generate(() -> agent.episode(observation(call.get("observation"))))
+                    .limit(call.get("episodes").asInt())
+                    .toList();
+            case "advance" -> {
+                for (Episode each : held) {
+                    each.act();
+                    each.observe(observation(call.get("observation")), 0, false, false);
+                }
+            }
             case "state" -> {
                 return Map.of(
-                        "version", agent.version(), "problem", agent.problem().orElse(""), "delivery", agent.delivery());
+                        "version",
+                        agent.version(),
+                        "problem",
+                        agent.problem().orElse(""),
+                        "delivery",
+                        agent.delivery());
             }
             case "threads" -> {
-                return Thread.getAllStackTraces().keySet().stream().map(Thread::getName).toList();
+                return Thread.getAllStackTraces().keySet().stream()
+                        .map(Thread::getName)
+                        .toList();
             }
             case "pace" -> {
                 try (Pacer pacer = new Pacer(agent)) {
@@ -75,10 +97,14 @@ public final class Driver {
                 }
             }
             case "play" -> {
-                List<CompletableFuture<List<Long>>> players = IntStream.range(0, call.path("threads").asInt(1))
-                        .mapToObj(each -> CompletableFuture.supplyAsync(() -> play(call), job -> new Thread(job).start()))
+                List<CompletableFuture<List<Long>>> players = IntStream.range(
+                                0, call.path("threads").asInt(1))
+                        .mapToObj(
+                                each -> CompletableFuture.supplyAsync(() -> play(call), job -> new Thread(job).start()))
                         .toList();
-                return players.stream().flatMap(player -> player.join().stream()).toList();
+                return players.stream()
+                        .flatMap(player -> player.join().stream())
+                        .toList();
             }
             default -> throw new AssertionError(call);
         }
@@ -93,7 +119,11 @@ public final class Driver {
             Episode played = agent.episode(seen);
             while (!played.done()) {
                 Action action = played.act(mask(call));
-                played.observe(seen, action.discrete() ? action.index() : 0, played.steps() + 1 == call.get("steps").asInt(), false);
+                played.observe(
+                        seen,
+                        action.discrete() ? action.index() : 0,
+                        played.steps() + 1 == call.get("steps").asInt(),
+                        false);
             }
             ids.add(played.id());
         }
@@ -121,7 +151,9 @@ public final class Driver {
     }
 
     private static Action action(JsonNode value) {
-        return value.isArray() ? Action.ofValues(JSON.convertValue(value, double[].class)) : Action.ofIndex(value.asInt());
+        return value.isArray()
+                ? Action.ofValues(JSON.convertValue(value, double[].class))
+                : Action.ofIndex(value.asInt());
     }
 
     private static boolean[] mask(JsonNode call) {
