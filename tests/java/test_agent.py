@@ -87,10 +87,10 @@ def test_java_agents_alone_teach_a_learner_cartpole_and_obey_its_operator(build,
             break
 
     java.join(loop)
-    loop.here("policy rollback", "--version", version - 1)
+    loop.here("policies rollback", "--version", version - 1)
     java.until_version(version - 1)
     for agent in agents:
-        agent.stop()
+        assert agent.stop() == 143, agent.last_lines()
         assert "ERROR" not in agent.log.read_text()
     # The learner has seen no mask, so its model holds a constant in that input's place.
     assert "mask" not in [entry.name for entry in onnxruntime.InferenceSession(onnx).get_inputs()]

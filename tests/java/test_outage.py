@@ -25,6 +25,7 @@ class SecuredBroker(LocalBroker):
 
     def _properties(self):
         return super()._properties().replace("listeners=", f"listeners=SASL_SSL://{self.secured},") + (
+            "listener.security.protocol.map=SASL_SSL:SASL_SSL,PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT\n"
             f"ssl.keystore.location={self.keys}\nssl.keystore.password=password\nsasl.enabled.mechanisms=PLAIN\n"
             f'listener.name.sasl_ssl.plain.sasl.jaas.config={LOGIN} user_agent="right";\n'
         )

@@ -33,7 +33,9 @@ class Build:
 
     def command(self, main):
         classpath = os.pathsep.join(str(self.folder / part) for part in ("headrace-agent.jar", "lib/*", "test-classes"))
-        return [self.java, *QUICK, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", classpath, main]
+        # ONNX Runtime unpacks its library into the temporary folder, and a JVM that is killed leaves it there.
+        properties = [f"-Djava.io.tmpdir={self.folder}", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+        return [self.java, *QUICK, *properties, "-cp", classpath, main]
 
     def start_example(self, loop, agents, **rollout):
         """A learner with the example's settings, and that many of its agents."""
