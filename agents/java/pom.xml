@@ -78,7 +78,6 @@
         <artifactId>maven-surefire-plugin</artifactId>
         <version>3.5.2</version>
         <configuration>
-          <forkCount>0</forkCount>
           <systemPropertyVariables>
             <vectors>${project.basedir}/../../docs/wire-vectors.json</vectors>
           </systemPropertyVariables>

@@ -61,14 +61,28 @@ def test_over_tls_and_sasl_it_acts_through_an_outage_and_then_delivers_every_ste
         java.until_version(stand_in.publish().version)
 
 
-def test_a_jvm_that_is_told_to_stop_sends_its_steps_first(build, stand_in, tmp_path):
+def test_a_jvm_that_is_told_to_stop_sends_its_steps_and_can_act_in_its_shutdown_hooks(build, stand_in, tmp_path):
     stand_in.publish()
     with Driver(build, tmp_path / "driver.log") as java:
         java.join(stand_in)
+        java.play_at_exit(episodes=500, steps=10, observation=SEEN)
         java.play(episodes=100, steps=10, observation=SEEN)
         java.process.terminate()
         assert java.process.wait(60) == 143, java.log
-    assert len(stand_in.steps()) == 1000
+    assert len(stand_in.steps()) == 6000
+
+
+def test_a_jvm_stops_cleanly_while_versions_are_loading(build, stand_in, tmp_path):
+    for number in range(8):
+        stand_in.publish()
+        with Driver(build, tmp_path / f"{number}.log") as java:
+            java.join(stand_in)
+            java.play_at_exit(episodes=100, steps=10, observation=SEEN)
+            java.until_version(stand_in.publish().version)
+            java.process.terminate()
+            while java.process.poll() is None:
+                stand_in.publish()
+            assert (java.process.returncode, java.log) == (143, "")
 
 
 def test_a_pacer_with_no_learner_gives_up_and_says_so(java, stand_in):

@@ -119,6 +119,8 @@ public final class Agent implements AutoCloseable {
 
     /** It does not close, since the application may still be serving its last requests. */
     private void flushAtExit() {
+        // A version that is loading as the process ends could crash it.
+        follower.stop();
         try {
             flush(CLOSE_TIMEOUT);
         } catch (HeadraceException error) {

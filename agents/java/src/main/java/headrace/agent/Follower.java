@@ -30,6 +30,7 @@ final class Follower implements AutoCloseable {
     private final Thread thread = new Thread(this::run, "headrace-follower");
     private final CountDownLatch ready = new CountDownLatch(1);
     private volatile boolean stopped;
+    private volatile boolean closed;
     private volatile String problem;
 
     Follower(Options options) {
@@ -77,7 +78,9 @@ final class Follower implements AutoCloseable {
         }
         Thread.interrupted();
         admin.close(Duration.ZERO);
-        selector.close();
+        if (closed) {
+            selector.close();
+        }
     }
 
     /** Returns if the topics are made again: a consumer would keep its offset, and skip records or stall. */
@@ -156,9 +159,18 @@ final class Follower implements AutoCloseable {
         }
     }
 
-    /** Its thread closes the clients and the versions, later if it is waiting for Kafka. */
+    /** If its thread is still waiting for Kafka, that closes the versions later. */
     @Override
     public void close() {
+        closed = true;
+        stop();
+        if (!thread.isAlive()) {
+            selector.close();
+        }
+    }
+
+    /** Follows no further. What it has loaded still serves. */
+    void stop() {
         stopped = true;
         if (ready.getCount() > 0) {
             thread.interrupt();

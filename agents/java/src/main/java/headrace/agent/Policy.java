@@ -2,7 +2,6 @@ package headrace.agent;
 
 import ai.onnxruntime.OnnxJavaType;
 import ai.onnxruntime.OnnxTensor;
-import ai.onnxruntime.OrtEnvironment;
 import ai.onnxruntime.OrtException;
 import ai.onnxruntime.OrtLoggingLevel;
 import ai.onnxruntime.OrtSession;
@@ -27,7 +26,6 @@ final class Policy implements AutoCloseable {
     final long version;
     final boolean trained;
     private final Spaces spaces;
-    private final OrtEnvironment runtime = OrtEnvironment.getEnvironment();
     private final OrtSession session;
     private final boolean takesMask;
     // Closing a session that is running would crash the JVM.
@@ -54,13 +52,13 @@ final class Policy implements AutoCloseable {
 
     private OrtSession open(byte[] onnx) {
         try (OrtSession.SessionOptions options = new OrtSession.SessionOptions()) {
-            runtime.setTelemetry(false);
+            Onnx.RUNTIME.setTelemetry(false);
             // An agent is a guest in someone's service: no thread pool, and no spinning on its cores.
             options.setIntraOpNumThreads(1);
             options.setSessionLogLevel(OrtLoggingLevel.ORT_LOGGING_LEVEL_FATAL);
             // Left to guess, ONNX Runtime also takes a format of its own, which was not screened.
             options.addConfigEntry("session.load_model_format", "ONNX");
-            return runtime.createSession(onnx, options);
+            return Onnx.RUNTIME.createSession(onnx, options);
         } catch (OrtException error) {
             throw new HeadraceException(error.getMessage(), error);
         }
@@ -121,7 +119,7 @@ final class Policy implements AutoCloseable {
             buffers.set(slot, ByteBuffer.allocateDirect(data.length));
         }
         return OnnxTensor.createTensor(
-                runtime, buffers.get(slot).clear().put(data).flip(), shape, type);
+                Onnx.RUNTIME, buffers.get(slot).clear().put(data).flip(), shape, type);
     }
 
     private Action action(OnnxTensor output) {
@@ -149,8 +147,10 @@ final class Policy implements AutoCloseable {
     public void close() {
         inUse.writeLock().lock();
         try {
-            closed = true;
-            session.close();
+            if (!closed) {
+                closed = true;
+                session.close();
+            }
         } catch (OrtException error) {
             throw new HeadraceException(error.getMessage(), error);
         } finally {

@@ -65,6 +65,10 @@ public final class Driver {
                 Action action = episode.act(mask(call));
                 return action.discrete() ? action.index() : action.values();
             }
+            case "play_at_exit" -> Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+                play(call);
+                agent.close();
+            }));
             case "chooser" -> {
                 return episode.version();
             }
