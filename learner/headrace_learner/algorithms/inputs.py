@@ -16,6 +16,13 @@ def _as(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values if values.dtype == dtype else values.to(dtype)
 
 
+def _asinh(values: Tensor) -> Tensor:
+    """On a CPU torch's own takes one value at a time, and is ten times as slow. In ONNX one operator is best."""
+    if torch.compiler.is_exporting():
+        return values.asinh()
+    return values.square().add_(1).sqrt_().add_(values.abs()).log_().copysign_(values)
+
+
 class _AsItIs(nn.Module):
     """Flags, and the number of a discrete value."""
 
@@ -48,7 +55,7 @@ class _Standardised(nn.Module):
         if self._space.image_shape:
             return values.clamp_(-_MOST_PIXEL_SCALES, _MOST_PIXEL_SCALES)
         # Nearly linear for usual values and logarithmic far out, so a burst keeps its size and a glitch does no harm.
-        return _as(values.clamp_(-_MOST_SCALES, _MOST_SCALES), torch.float32).asinh_()
+        return _asinh(_as(values.clamp_(-_MOST_SCALES, _MOST_SCALES), torch.float32))
 
     def refit(self, raw: Tensor, share: float) -> None:
         sample = self._flat(raw)

@@ -12,12 +12,14 @@ from headrace_learner.algorithms.kernels import Update
 
 aten = torch.ops.aten
 
-# Below this, a side of a product is cheaper as part of the loops around it.
+# A product with fewer columns cannot fill a vector register with them.
 _LEAST_SIDE = 16
 _PANEL = 32
 _OPTIONS = {
     "cpp.threads": 1,
     "compile_threads": 1,
+    # The only way to give g++ a flag. Without it, a product's sums are kept in memory, at a third of the speed.
+    "cpp.march": "native -fno-tree-loop-distribute-patterns",
     # With one backend there is nothing to time, so the code does not depend on the machine's load.
     "max_autotune": True,
     "max_autotune_gemm_backends": "CPP",
@@ -71,9 +73,11 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     """Inductor's own kernel for batched products beats a call to MKL, on some processors twice over."""
     if left.ndim == 2:
         return _product(left.unsqueeze(0), right.unsqueeze(0)).squeeze(0)
-    if min(*left.shape[1:], right.shape[2]) < _LEAST_SIDE:
-        return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
     (count, rows, _), columns = left.shape, right.shape[2]
+    if columns < _LEAST_SIDE:
+        if rows >= _LEAST_SIDE and left.mT.is_contiguous():
+            return _product(right.mT, left.mT).mT.contiguous()
+        return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
     if _in_panels(columns):
         # Long rows of a power of two fall on the same few lines of the cache, so they are cut into panels.
         panels = torch.unflatten(right, 2, (-1, _PANEL)).transpose(1, 2).contiguous()
@@ -97,7 +101,7 @@ def _adamw(
 def _batched(left: Tensor, right: Tensor) -> Any:
     """What `_product` itself asks for is left as it is."""
     by_rows = left.stride()[1:] == (left.shape[2], 1) and right.is_contiguous()
-    ready = by_rows and min(*left.shape[1:], right.shape[2]) >= _LEAST_SIDE and not _in_panels(right.shape[2])
+    ready = by_rows and right.shape[2] >= _LEAST_SIDE and not _in_panels(right.shape[2])
     return NotImplemented if ready else _product(left, right)
 
 

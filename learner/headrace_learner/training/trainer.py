@@ -27,6 +27,7 @@ _REFIT_UPDATES, _PROBE_STEPS = 256, 64
 _REFIT_STEPS, _LEAST_REFIT_STEPS, _REFIT_VALUES = 2048, 256, 2**20
 # A round with large observations is gathered in slices of about this many values.
 _SLICE_VALUES = 2**22
+_WIDEST_COMPILED = 2048
 # Of credit, which ranks spend in fractions.
 _ROUNDING = 1e-6
 
@@ -70,10 +71,11 @@ class Trainer:
 
     @property
     def compilable(self) -> bool:
-        """Convolutions and several threads gain nothing by it, and nothing shows what a plug-in's code depends on."""
-        images = any(space.image_shape for space in self.spaces.observation)
-        plain = self.recipe.training.threads == 1 and not (images or self._pool or self.recipe.algorithm.uses_plugins)
-        return plain and self.device.type == "cpu"
+        """Convolutions, huge layers and several threads gain nothing by it. Nothing shows what a plug-in depends on."""
+        settings, images = self.recipe.algorithm, any(space.image_shape for space in self.spaces.observation)
+        if images or settings.uses_plugins or max([self._step_values, *settings.hidden]) > _WIDEST_COMPILED:
+            return False
+        return self.device.type == "cpu" and self.recipe.training.threads == 1 and not self._pool
 
     def use(self, kernel: str) -> None:
         """Switch between eager updates and `libraries`, between rounds."""
