@@ -85,6 +85,16 @@ def test_the_learner_has_its_gpus_and_room_for_the_default_replay_memory(overlay
         assert int(amounts["memory"].removesuffix("Gi")) * 1024 >= (gpus or 1) * (replay.memory_mb + OVERHEAD_MB)
 
 
+def test_only_the_metrics_of_a_pod_with_torchrun_can_be_reached():
+    objects = rendered(MANIFESTS / "two-gpus")
+    [policy] = (one["spec"] for one in objects if one["kind"] == "NetworkPolicy")
+
+    assert (
+        policy["podSelector"]["matchLabels"] == workloads(objects)["learner"]["spec"]["template"]["metadata"]["labels"]
+    )
+    assert policy["ingress"] == [{"ports": [{"port": "metrics"}]}]
+
+
 def test_a_change_of_settings_replaces_every_pod_and_one_of_a_secret_those_that_read_it(tmp_path):
     def templates(password):
         found = workloads(own_overlay(tmp_path, "base", learner=f"HEADRACE_KAFKA__SASL_PASSWORD={password}"))

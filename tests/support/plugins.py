@@ -1,5 +1,7 @@
 """What a user might plug in."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -82,6 +84,13 @@ class Forgetful(Regression):
 class Branching(Noisy):
     def forward(self, observation):
         return observation if observation.sum() > 0 else -observation
+
+
+class FailsInRankOne(Regression):
+    def learn(self, batches):
+        if os.environ.get("RANK") == "1" and batches.reward.shape[1] > 100:
+            raise MemoryError("too large a batch")
+        return super().learn(batches)
 
 
 def broken(spaces):

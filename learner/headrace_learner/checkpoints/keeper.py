@@ -77,9 +77,10 @@ class Keeper:
         capture = Capture(summary, snapshot, [], protected)
         self._coordinator.give(partial(self._dispatch, capture, self._store.marks_now(), journal_safe))
 
-    def held(self) -> list[list[CheckpointId]]:
-        """In each location."""
-        return [list(writer.known) for writer, _ in self._places.values()]
+    def held(self) -> list[list[tuple[CheckpointId, int]]]:
+        """Those in each location, with their times."""
+        known = (writer.known.copy() for writer, _ in self._places.values())
+        return [[(name, held.summary.created_at) for name, held in place.items()] for place in known]
 
     def repair_from(self, earliest: dict[int, int]) -> int | None:
         """When the oldest checkpoint was taken from whose offsets on the topic still holds everything."""

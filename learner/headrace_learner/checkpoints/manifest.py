@@ -58,6 +58,7 @@ class Summary(Struct, frozen=True):
     restored_from: CheckpointId | None = None
     seat: Seat = ALONE
     """Of the rank that took it. Its steps and counters are that rank's alone."""
+    device: str = "cpu"
 
     def reaches(self, topic_id: str | None, earliest: dict[int, int]) -> bool:
         """Whether a topic that starts at the offsets `earliest` holds everything since this checkpoint."""

@@ -159,6 +159,8 @@ def _require_compatible(summary: Summary, settings: Settings, spaces: Spaces) ->
 
 
 def _covers(store: ReplayStore, summary: Summary) -> bool:
+    if not summary.cursor.blocks and (summary.cursor.steps or summary.totals.bookmarks):
+        return False  # A rank can be dealt offsets and counters but no block, by which to know its store.
     return (
         store.holds(summary.cursor)
         and store.first_step <= summary.progress.first_step

@@ -11,7 +11,7 @@ from confluent_kafka import KafkaException
 
 from headrace_infra import probes
 from headrace_infra.kafka import UnavailableError
-from headrace_learner.ranks.group import Group, RankLostError
+from headrace_learner.ranks.group import Group, OtherRankError, RankLostError
 from headrace_learner.ranks.share import Share
 from headrace_learner.replay.ingest import TopicReplacedError
 from headrace_learner.replay.store import DamagedStoreError, StoreError
@@ -92,11 +92,12 @@ class Calls:
         own = None
         try:
             answer = _Answer(msgspec.Raw(msgspec.msgpack.encode(self._call(name, given))))
+        except OtherRankError:
+            answer = _Answer()
+        except RankLostError:
+            self._lost = True
+            raise
         except Exception as error:
-            # The others are waiting for this rank's gradient. They all find a divergence at the same point.
-            if name == Share.train.__name__ and not isinstance(error, DivergedError):
-                self._lost = True
-                raise RankLostError(f"rank {self.group.seat.rank} failed in a round: {error}") from error
             own, answer = error, _failure(error)
         with probes.excused() if name in _SLOW else nullcontext():
             answers = self._exchange(msgspec.msgpack.encode(answer))

@@ -17,7 +17,11 @@ class Pool:
         self._shares = np.array(held) / max(sum(held), 1)
 
     def average(self, tensor: Tensor) -> Tensor:
-        return self._mean(self._group.gather(tensor))
+        return self._mean(self._gather(tensor))
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        self._group.roll_call()
+        return self._group.gather(tensor)
 
     def _mean(self, rows: Tensor) -> Tensor:
         """A rank with no steps is left out, since its numbers need not even be finite."""
@@ -31,7 +35,7 @@ class Pool:
         rows = torch.from_numpy(owners * count + places).to(self._device)
 
         def pooled(values: Tensor) -> Tensor:
-            bits = self._group.gather(values.reshape(count, -1).contiguous().view(torch.uint8)).flatten(0, 1)
+            bits = self._gather(values.reshape(count, -1).contiguous().view(torch.uint8)).flatten(0, 1)
             return bits.index_select(0, rows).view(values.dtype).view(values.shape)
 
         reward, discount, weight, *observation = map(pooled, [own.reward, own.discount, own.weight, *own.observation])
@@ -42,8 +46,8 @@ class Pool:
 
         What no gradient moves can differ, such as a batch norm's statistics. All then take the fullest rank's.
         """
-        rows, fullest = self._group.gather(sums), int(self._shares.argmax())
+        rows, fullest = self._gather(sums), int(self._shares.argmax())
         for tensor, differs in zip(state, (rows != rows[fullest]).any(0)[1:].tolist(), strict=True):
             if differs:
-                tensor.copy_(self._group.gather(tensor)[fullest])
+                tensor.copy_(self._gather(tensor)[fullest])
         return self._mean(rows)

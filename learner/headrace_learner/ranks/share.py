@@ -1,10 +1,11 @@
 """What each rank has for itself: some partitions, their store, a trainer, and its part of each checkpoint."""
 
+import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.keeper import Keeper
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
 from headrace_learner.checkpoints.recovery import recover, set_aside, store_path, stores
+from headrace_learner.loop_settings import CheckpointSettings
 from headrace_learner.ranks.group import Group, local_rank
 from headrace_learner.replay.blocks import Cursor, Entry, Totals, merged
 from headrace_learner.replay.ingest import Ingest, Reach
@@ -37,6 +39,11 @@ _INGEST_SECONDS = 0.2
 # These bound one round's admission, and with it the size of its journal record.
 _MAX_READS = 32
 _MAX_RANGES = 8192
+
+
+def digest_of(section: CheckpointSettings) -> str:
+    """Mirrors may hold secrets, so each rank reads them for itself, and only this travels."""
+    return hashlib.sha256(section.model_dump_json().encode()).hexdigest()
 
 
 class Opened(Struct):
@@ -69,20 +76,19 @@ class Share:
         self._config, self._group, self._alerts, self._stop = config, group, alerts, stop
         self._resources = ExitStack()
         self.settings = settings
+        self._known = {digest_of(settings.checkpoints): settings.checkpoints}
         self.damaged = False
         self.journal_barrier: Callable[[], Callable[[float], bool]] = lambda: lambda _: True
         """Rank 0's part of a checkpoint waits for the journal, and the others count for nothing without it."""
 
-    def open(self, recipe: str, exclusions: tuple[Exclusion, ...] | None, at_most: CheckpointId | None) -> Opened:
-        """Find a checkpoint and a store. Nothing of Kafka is touched yet."""
+    def open(
+        self, recipe: str, checkpoints: str, exclusions: tuple[Exclusion, ...] | None, at_most: CheckpointId | None
+    ) -> Opened:
+        """Find a checkpoint and a store, under rank 0's settings. Nothing of Kafka is touched yet."""
         self.close()
         if self._group.seat.rank:
-            # Mirrors may hold secrets, so they do not travel. Rank 0 reports a file that cannot be used.
-            with suppress(HeadraceError):
-                self.settings = self.settings.model_copy(
-                    update={"checkpoints": load_settings(self._config).checkpoints}
-                )
-            self.settings = self.settings.model_copy(update=dict(Recipe.model_validate_json(recipe)))
+            changes = dict(Recipe.model_validate_json(recipe)) | {"checkpoints": self._section_with(checkpoints)}
+            self.settings = self.settings.model_copy(update=changes)
         settings, self._spaces = self.settings, self.settings.spaces.resolve()
         self._device = devices.choose_device(settings.training)
         self.store, self._resumed, self._snapshot, past_branch, unreachable, repaired = recover(
@@ -90,6 +96,14 @@ class Share:
         )
         self._resources.enter_context(self.store)
         return Opened(self._resumed, past_branch, list(map(str, unreachable)), repaired, self.store.totals)
+
+    def _section_with(self, digest: str) -> CheckpointSettings:
+        if digest not in self._known:
+            section = load_settings(self._config).checkpoints
+            self._known[digest_of(section)] = section
+        if digest not in self._known:
+            raise HeadraceError(f"{self._config}: its [checkpoints] differ from rank 0's")
+        return self._known[digest]
 
     def prepare(self, facts: TopicFacts) -> Progress:
         settings, seat, stack = self.settings, self._group.seat, self._resources
@@ -137,7 +151,7 @@ class Share:
             alerts=self._alerts.active if self._group.seat.rank else {},
             checkpoint_at=self.keeper.newest.created_at if self.keeper.newest else None,
             repair_from=self.keeper.repair_from(self._ingest.earliest),
-            stopping=self._stop.is_set(),
+            stopping=self._stop.is_set() or self._group.orphaned,
         )
 
     def _take(self, entry: Entry) -> None:
@@ -170,10 +184,11 @@ class Share:
             )
 
     def train(self, ranks: list[Progress], updates: int) -> float:
-        self.trainer.hear(ranks)
-        return self.trainer.train(updates)
+        with self._group.in_a_round():
+            self.trainer.hear(ranks)
+            return self.trainer.train(updates)
 
-    def held(self) -> list[list[CheckpointId]]:
+    def held(self) -> list[list[tuple[CheckpointId, int]]]:
         return self.keeper.held()
 
     def checkpoint(
@@ -192,6 +207,7 @@ class Share:
             totals=self.store.totals,
             version=version,
             seat=self._group.seat,
+            device=self._device.type,
         )
         self.keeper.take(summary, snapshot, self.journal_barrier(), protected)
 

@@ -11,8 +11,9 @@ from headrace_infra.telemetry import MAX_LINKS
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.manifest import CheckpointId
 from headrace_learner.checkpoints.parts import whole
+from headrace_learner.checkpoints.retention import to_keep
 from headrace_learner.ranks.calls import Calls
-from headrace_learner.ranks.share import Opened, Share
+from headrace_learner.ranks.share import Opened, Share, digest_of
 from headrace_learner.replay.blocks import Totals
 from headrace_learner.replay.ingest import Reach
 from headrace_learner.settings import Settings
@@ -44,7 +45,7 @@ class Team:
         self.share.settings, at_most = self._settings, None
         recipe, unreachable, repaired = self._settings.recipe.model_dump_json(), list[str](), False
         while True:
-            opened = self._calls.each(Share.open, recipe, exclusions, at_most)
+            opened = self._calls.each(Share.open, recipe, digest_of(self._settings.checkpoints), exclusions, at_most)
             unreachable += [problem for one in opened for problem in one.unreachable]
             repaired |= any(one.repaired for one in opened)
             names = [one.resumed.id if one.resumed else _NO_CHECKPOINT for one in opened]
@@ -98,10 +99,11 @@ class Team:
         return self._calls.each(Share.train, self._progress, updates)[0]
 
     def checkpoint(self, name: CheckpointId, position: Position, version: int) -> None:
-        """In each location the newest that is whole is protected, however long one rank's writes keep failing."""
-        by_location = zip(*self._calls.each(Share.held), strict=False)
-        protected = [max(common) for held in by_location if (common := set(held[0]).intersection(*held))]
-        self._calls.each(Share.checkpoint, name, now_micros(), position, version, protected if self.ranks > 1 else [])
+        """Ranks' writes can fail apart, so what a lone learner would keep of the whole checkpoints is protected."""
+        protected: set[CheckpointId] = set()
+        for held in zip(*self._calls.each(Share.held), strict=True) if self.ranks > 1 else ():
+            protected |= to_keep(dict(set(held[0]).intersection(*held)), self._settings.checkpoints)
+        self._calls.each(Share.checkpoint, name, now_micros(), position, version, list(protected))
 
     def finish(self, timeout_seconds: float) -> None:
         self._calls.each(Share.finish, timeout_seconds)

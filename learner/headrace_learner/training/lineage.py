@@ -47,7 +47,7 @@ def lineage(cluster: Cluster, settings: Settings, version: int, from_seed: bool 
         while place:
             if start := starts.at(place):
                 if rounds or not stretches:
-                    stretches.append(Stretch(_branch_of(start[0].summary, rounds), rounds[::-1]))
+                    stretches.append(Stretch(_branch_of(start[0].summary), rounds[::-1]))
                 return _checked(Lineage(made, start, stretches[::-1]))
             if (entry := _find(entries, place)) is None:
                 raise HeadraceError(
@@ -100,7 +100,7 @@ class _Starts:
         return []
 
 
-def _branch_of(summary: Summary, rounds: list[JournalRound]) -> JournalBranch:
+def _branch_of(summary: Summary) -> JournalBranch:
     """The branch's own record may be older than the journal's retention."""
     training, totals = Recipe.model_validate_json(summary.settings).training, summary.totals
     return JournalBranch(
@@ -109,7 +109,7 @@ def _branch_of(summary: Summary, rounds: list[JournalRound]) -> JournalBranch:
         spaces=summary.spaces,
         settings=summary.settings,
         topic_id=str(totals.topic_id),
-        device="cuda" if rounds and "cuda" in rounds[0].kernel else "cpu",
+        device=summary.device,
         threads=training.threads,
         torch_version="",
         headrace_version="",

@@ -15,7 +15,7 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.join.oversight import OwnJoiner
 from headrace_learner.ranks.calls import Calls
-from headrace_learner.ranks.group import RankLostError, joined, on_one_machine
+from headrace_learner.ranks.group import RankLostError, joined, on_one_machine, under_torchrun
 from headrace_learner.ranks.share import Share
 from headrace_learner.release.steering import RepairError
 from headrace_learner.release.tenure import FencedError
@@ -57,6 +57,11 @@ def run_learner(
             return None
         try:
             return Service(path, calls, alerts, until_idle, max_episodes, joiner).run(stop)
+        except FencedError as error:
+            if not under_torchrun():
+                raise
+            logger.error("%s", error)  # After a failure torchrun would start this learner again, to fence the new one.
+            return None
         finally:
             calls.dismiss()
 

@@ -1,5 +1,6 @@
 """A checkpoint of some ranks, resumed by another number of them."""
 
+import shutil
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +12,7 @@ from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints import catalog, contents
 from headrace_learner.checkpoints.location import locations
 from headrace_learner.checkpoints.manifest import CheckpointId, Summary
-from headrace_learner.checkpoints.recovery import recover
+from headrace_learner.checkpoints.recovery import recover, store_path
 from headrace_learner.checkpoints.writer import Capture, Writer
 from headrace_learner.ranks.seat import Seat
 from headrace_learner.replay.blocks import Cursor
@@ -84,6 +85,18 @@ def test_evicted_steps_stay_counted_and_the_oldest_of_all_ranks_come_first(tmp_p
     assert (summary.totals.head.steps, summary.progress.first_step, len(numbers)) == (300, 110, 190)
     assert numbers[:10] == [105, 106, 107, 108, 109, 115, 116, 117, 118, 119]
     assert numbers[10:] == list(range(120, 300))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_lost_store_is_filled_again_for_a_rank_that_was_dealt_no_block(tmp_path, rank):
+    settings, seat = settings_in(tmp_path, replay={"capacity": 10}), Seat(rank, 3)
+    save(settings, Seat(), (1, 1), range(BLOCKS))
+    for other in range(3):
+        save(settings, Seat(other, 3), (2, 1))
+    shutil.rmtree(store_path(settings, seat))
+    summary, numbers, known = resumed(settings, seat)
+
+    assert (numbers, known, list(summary.totals.bookmarks)) == ([], True, [rank, rank + 3])
 
 
 def test_a_checkpoint_that_lacks_a_part_is_passed_over_and_a_rollback_takes_all_parts(tmp_path):

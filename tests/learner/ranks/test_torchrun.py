@@ -1,9 +1,11 @@
 """Real ranks, under torchrun."""
 
+import shutil
 from contextlib import closing
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 from headrace_agents.environments import make_environments
@@ -150,3 +152,42 @@ def test_three_ranks_take_over_from_one_and_guard_repair_reconfigure_and_stop(lo
     assert loop.learner.process.wait(60) == 0, loop.learner.last_lines(40)
     assert wait_until(lambda: loop.status().state == "stopped", "the last status")
     assert [part.summary.seat.rank for part in newest_parts(loop)] == [0, 1, 2]
+
+
+def test_an_edit_that_fails_in_one_ranks_round_is_refused_by_all_and_a_successor_is_left_alone(loop, tmp_path):
+    algorithm = {"name": "tests.support.plugins:FailsInRankOne", "hidden": [8]}
+    loop.configure(algorithm=algorithm, training={"min_steps": 100}, checkpoints={"mirrors": ["old"]})
+    launcher = torchrun(loop, restarts=1)
+    loop.until(lambda status: status.live_version, "a first version")
+    loop.configure(algorithm={"batch_size": 512}, checkpoints={"mirrors": ["new"], "interval_seconds": 1000})
+    loop.until(lambda status: status.branch == 2, "the new settings")
+    loop.send(200)
+    status = loop.until(lambda status: status.updates == 50, "updates under the old settings")
+    assert "refused, and the old ones stay: rank 1: algorithm.name" in status.alerts[0]
+
+    with Loop(tmp_path / "successor", loop.cluster.bootstrap_servers, loop.topics.name) as successor:
+        successor.learn()
+        assert launcher.process.wait(60) == 0, launcher.last_lines(40)
+    assert launcher.log.read_text().count("rank 0 of 2 is waiting") == 1
+
+
+@pytest.mark.long
+def test_ranks_checkpoint_to_their_mirror_and_stop_when_torchrun_is_killed(loop):
+    loop.configure(training={"min_steps": 100}, checkpoints={"mirrors": ["mirror"]})
+    torchrun(loop)
+    loop.until(lambda status: status.live_version, "a first version")
+    loop.send(200)
+    loop.until(lambda status: status.updates == 50, "updates")
+    ranks = [rank_process(loop, rank) for rank in range(2)]
+    loop.kill()
+    wait_until(lambda: all(not one.is_running() or one.status() == psutil.STATUS_ZOMBIE for one in ranks), "the ranks")
+    shutil.rmtree(loop.settings.data_dir)
+
+    assert (loop.learn()["updates"], len(loop.stored_steps())) == (50, 200)
+
+
+def test_variables_of_another_launcher_start_no_ranks(loop, monkeypatch):
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+
+    assert loop.learn()["latest_version"] == 1
