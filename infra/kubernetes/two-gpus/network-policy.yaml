@@ -5,7 +5,7 @@ metadata:
   name: headrace-learner
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/component: learner}
+    matchLabels: {app.kubernetes.io/name: headrace, app.kubernetes.io/component: learner}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: metrics}]
