@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: demo test test-long lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-scale bench-wide lock lock-peers
+.PHONY: demo test test-long lint chaos joiners soak bench bench-learning bench-operations bench-rollouts bench-services bench-sizing bench-scale bench-wide lock lock-peers
 
 demo: .venv/installed
 	@$(BIN)/headrace demo $(ARGS)
@@ -29,7 +29,7 @@ bench: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-learning bench-operations bench-rollouts bench-services bench-wide: .venv/installed
+bench-learning bench-operations bench-rollouts bench-services bench-sizing bench-wide: .venv/installed
 	$(INSTALL) --quiet --group bench
 	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 

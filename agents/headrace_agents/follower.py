@@ -157,6 +157,7 @@ class Follower:
             if self.serving.baseline and not (self.serving.rollout or self.serving.policy):
                 with self._swap_lock:  # The baseline serves, and its steps can be sent, whatever comes of the model.
                     self.serving = self.serving.following(rollout, None, None)
+            self._loaded = {ref: kept for ref, kept in self._loaded.items() if ref in (rollout.live, rollout.candidate)}
             live = self._load(rollout.live)
             if not (live or self.serving.baseline) and self.serving.policy:
                 self.serving = self.serving._replace(canary=None)
@@ -165,7 +166,6 @@ class Follower:
                 self._swap(Applied(rollout, live), self._loaded.get(rollout.candidate or NO_VERSION))
             # Only a record that could be applied raises the rank, so a bad one cannot shut out later ones.
             self._rank, self._last = _rank(arrival), arrival
-            self._loaded = {ref: kept for ref, kept in self._loaded.items() if ref in (rollout.live, rollout.candidate)}
             # The live version does not wait for the candidate, and stays if that is refused.
             if rollout.candidate and rollout.candidate not in self._loaded:
                 candidate = self._load(rollout.candidate)

@@ -1,16 +1,14 @@
 """Plans and orders a repair: steps are excluded, and the fleet goes back to a version that never saw them."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any, NamedTuple
 
-from headrace_infra import policies
 from headrace_infra.kafka import Cluster
 from headrace_infra.provision import describe_topic, partition_bounds
-from headrace_infra.reading import PartitionReader, newest_record, offset_of
+from headrace_infra.reading import newest_record, offset_of
 from headrace_learner.debug.search import Found, Search
 from headrace_learner.debug.summary import summarise
-from headrace_schemas.control import Change
+from headrace_learner.release.catalog import Catalog
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Selection, Status, VersionRef
 from headrace_schemas.topics import Topics
@@ -79,21 +77,6 @@ def _expired(cluster: Cluster, topics: Topics) -> dict[int, int]:
 
 def _last_clean(cluster: Cluster, topics: Topics, exclusion: Exclusion) -> tuple[VersionRef, bool]:
     """The newest version to have been live that has trained on nothing forgotten; or else the baseline."""
-    kept, control, tried = policies.keeping(cluster, topics), policies.orders(cluster, topics), set()
-    with (
-        PartitionReader(cluster, topics.policies) as versions,
-        PartitionReader(cluster, topics.history) as history,
-        closing(history.backwards(Change)) as changes,
-    ):
-        undone = False
-        for change, _ in changes:
-            # What an operator rolled back from does not come back by this way.
-            if change.live not in tried and not undone and (not change.live or kept.holds(change.live)):
-                if not change.live:
-                    return NO_VERSION, True
-                manifest = policies.manifest_at(versions, ref := policies.locate(versions, change.live))
-                if not manifest.trained_on((exclusion, *control.exclusions)):
-                    return ref, change.proven
-            tried.add(change.live)
-            undone = change.is_rollback
-    return NO_VERSION, True
+    # What an operator rolled back from does not come back by this way.
+    found = Catalog(cluster, topics).last_clean(lambda _, rolled_back: not rolled_back, (exclusion,))
+    return found if found and found[0].version else (NO_VERSION, True)

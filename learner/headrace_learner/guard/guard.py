@@ -99,7 +99,8 @@ class Guard:
         held = "the reward has shifted" if draft.state.shift else doubt
         if held or paused:
             draft.cancel(GUARD, held or "promotion is paused")
-            self._evidence.stop()
+            if self._evidence.trial:
+                self._evidence.stop()
             self.close()
             self.activity = f"promotion is held, since {held}"
         elif self._evidence.trial:

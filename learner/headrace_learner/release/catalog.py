@@ -1,7 +1,7 @@
 """Versions and their history, as operators read them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import islice, takewhile
 from typing import Any
@@ -10,7 +10,7 @@ from headrace_infra import policies
 from headrace_infra.kafka import Cluster
 from headrace_infra.reading import PartitionReader
 from headrace_schemas.control import Change, obeying
-from headrace_schemas.records import Manifest, PolicyVersion
+from headrace_schemas.records import NO_VERSION, Exclusion, Manifest, PolicyVersion, VersionRef
 from headrace_schemas.topics import Topics
 
 # Operators' clocks stamp their changes.
@@ -54,6 +54,29 @@ class Catalog:
         """Newest first."""
         with PartitionReader(self._cluster, self._topics.history) as reader:
             yield from (change for change, _ in reader.backwards(Change))
+
+    def last_clean(
+        self, fits: Callable[[Change, bool], bool], also: tuple[Exclusion, ...] = ()
+    ) -> tuple[VersionRef, bool] | None:
+        """The newest version to have been live that is kept and has trained on nothing forgotten, and if it was proven.
+
+        `fits` is asked about each change, and told whether an operator has since rolled back from its version.
+        """
+        exclusions, left, poisoned, undone = (*also, *self.control.exclusions), set[int](), set[int](), False
+        with PartitionReader(self._cluster, self._topics.policies) as reader:
+            for change in self.history():
+                left |= {change.live} if undone else set()
+                undone = change.is_rollback
+                if change.live in poisoned or not fits(change, change.live in left):
+                    continue
+                if not change.live:
+                    return NO_VERSION, change.proven
+                if self._kept.holds(change.live):
+                    ref = policies.locate(reader, change.live)
+                    if not (exclusions and policies.manifest_at(reader, ref).trained_on(exclusions)):
+                        return ref, change.proven
+                    poisoned.add(change.live)
+        return None
 
     def story(self, manifest: Manifest) -> list[tuple[Change, dict[str, Any]]]:
         """Each change to a version with its evidence, oldest first."""

@@ -4,7 +4,6 @@ import getpass
 import logging
 import os
 from collections.abc import Callable
-from contextlib import closing
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +16,7 @@ from headrace_infra.kafka import TIMEOUT_SECONDS, Cluster, UnavailableError
 from headrace_infra.provision import describe_topic, partition_bounds
 from headrace_infra.reading import PartitionReader
 from headrace_infra.refusals import denial, forbidden
+from headrace_learner.release.catalog import Catalog
 from headrace_schemas.control import Change, Control, Kind, obeying
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Rollout, VersionRef, encode, now_micros
@@ -144,26 +144,17 @@ class Orders:
 
         With no time, the one before the live one, passing over any that was rolled back from.
         """
-        kept, control = policies.keeping(self._cluster, self._topics), policies.orders(self._cluster, self._topics)
-        live = obeying(policies.required_rollout(self._cluster, self._topics), control).live.version
-        with PartitionReader(self._cluster, self._topics.history) as reader, closing(reader.backwards(Change)) as past:
-            left, undone = {live}, False
-            for change, _ in past:
-                left |= {change.live} if undone else set()
-                undone = change.is_rollback
-                fits = change.live not in left if micros is None else change.created_at <= micros
-                if fits and (not change.live or kept.holds(change.live)):
-                    if not (change.live and self._poison_in(change.live, control.exclusions)):
-                        return change.live, change.proven
-                    left.add(change.live)
+        catalog = Catalog(self._cluster, self._topics)
+
+        def fits(change: Change, rolled_back: bool) -> bool:
+            if micros is not None:
+                return change.created_at <= micros
+            return not rolled_back and change.live != catalog.rollout.live.version
+
+        if found := catalog.last_clean(fits):
+            return found[0].version, found[1]
         when = "before the live one" if micros is None else "by then"
         raise HeadraceError(f"no version that is kept and clean was live {when}; name one, or use --baseline")
-
-    def _poison_in(self, version: int, exclusions: tuple[Exclusion, ...]) -> list[int]:
-        if not exclusions:
-            return []
-        with PartitionReader(self._cluster, self._topics.policies) as reader:
-            return policies.manifest_at(reader, policies.locate(reader, version)).trained_on(exclusions)
 
     def _loadable(self, version: int) -> tuple[VersionRef, bool]:
         """Also says whether it is trained."""

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 _FANOUT = 16
+# One search among this many sums costs less than the three levels above them would.
+_TOP = 4096
 # Priorities are fixed-point integers. Sums are then exact and independent of order, so an empty
 # slot is never drawn and a GPU draws what a CPU does. 2**26 slots at the maximum fit in int64.
 ONE = 2**20
@@ -16,12 +18,13 @@ def to_fixed_point(priorities: Tensor) -> Tensor:
 
 class PriorityTree:
     def __init__(self, capacity: int, device: torch.device) -> None:
-        """Each level is a matrix with a row of children for every node of the level above."""
+        """Each level is a matrix with a row of children for every node of the level above. The last is flat."""
         self._levels: list[Tensor] = []
         nodes = capacity
-        while not self._levels or nodes > 1:
+        while nodes > _TOP:
             nodes = -(-nodes // _FANOUT)
             self._levels.append(torch.zeros(nodes, _FANOUT, dtype=torch.int64, device=device))
+        self._levels.append(torch.zeros(nodes, dtype=torch.int64, device=device))
         self.leaves = self._levels[0].view(-1)
 
     def set(self, slots: Tensor, priorities: Tensor) -> None:
@@ -45,13 +48,15 @@ class PriorityTree:
 
     def draw(self, fractions: Tensor) -> Tensor:
         """Map float64 numbers in [0, 1) to slots."""
-        total = self._levels[-1].sum()
-        remaining = torch.minimum((fractions * total).long(), total - 1).unsqueeze(1)
-        nodes = torch.zeros_like(remaining)
-        for level in reversed(self._levels):
-            children = level.index_select(0, nodes.squeeze(1))
-            sums = children.cumsum(1)
-            child = torch.searchsorted(sums, remaining, right=True)
-            remaining = remaining - sums.gather(1, child) + children.gather(1, child)
-            nodes = nodes * _FANOUT + child
-        return nodes.squeeze(1)
+        *levels, top = self._levels
+        sums = top.cumsum(0)
+        remaining = torch.minimum((fractions * sums[-1]).long(), sums[-1] - 1)
+        nodes = torch.searchsorted(sums, remaining, right=True)
+        remaining -= (sums - top).index_select(0, nodes)
+        for level in reversed(levels):
+            sums = level.index_select(0, nodes).cumsum_(1)
+            child = torch.searchsorted(sums, remaining.unsqueeze(1), right=True)
+            nodes = child.squeeze(1).add(nodes, alpha=_FANOUT)
+            if level is not levels[0]:
+                remaining += level.view(-1).index_select(0, nodes) - sums.gather(1, child).squeeze(1)
+        return nodes

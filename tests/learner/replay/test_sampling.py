@@ -13,7 +13,7 @@ from headrace_schemas.spaces import Spaces
 from tests.support.made_steps import CPU, SPACES, append, as_bytes, make_trainer, numbered, numbers_in
 
 
-@given(st.sampled_from([1, 2, 16, 17, 256, 300, 5000]), st.integers(0, 2**32))
+@given(st.sampled_from([1, 2, 16, 17, 300, 4096, 4097, 70_000]), st.integers(0, 2**32))
 def test_priority_tree_agrees_with_a_running_sum(capacity, seed):
     random, tree, twin = np.random.default_rng(seed), PriorityTree(capacity, CPU), np.zeros(capacity, np.int64)
     for _ in range(6):
