@@ -103,7 +103,7 @@ def forget(
     reason: Annotated[str, typer.Option(help="Recorded with the change.")] = "",
     as_json: Json = False,
 ) -> None:
-    """Repair poisoned data: exclude steps, take the fleet back to before them, and retrain on the rest."""
+    """Repair poisoned data. It excludes steps, takes the fleet back to before them, and retrains on the rest."""
     from headrace_cli.rows import with_times
     from headrace_infra import policies
     from headrace_learner.debug.forgetting import plan, require_undoable

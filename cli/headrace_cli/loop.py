@@ -18,7 +18,7 @@ def kafka(
     folder: Annotated[Path, typer.Option("--dir", help="Where topics are kept.")] = Path("headrace-kafka"),
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 9092,
 ) -> None:
-    """Run a local Apache Kafka broker on loopback, in the foreground."""
+    """Run a local Apache Kafka broker. It listens on loopback, and stays in the foreground."""
     from headrace_infra.broker.server import LocalBroker
     from headrace_infra.processes import stop_on_signals
 
@@ -43,7 +43,8 @@ def init(
             file.write(text)
     except FileExistsError:
         raise HeadraceError(f"{config} exists already, and is left as it is") from None
-    print(f"Wrote {config}. Next: `headrace kafka`, then `headrace learn {config}`.")
+    todo = "Next: " if env else "Next: put your own [spaces] in it, then "
+    print(f"Wrote {config}. {todo}`headrace kafka`, then `headrace learn {config}`.")
 
 
 def learn(

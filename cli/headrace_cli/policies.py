@@ -24,7 +24,7 @@ def list_versions(
     count: Annotated[int, typer.Option(min=0, max=100_000, help="How many of the newest versions and changes.")] = 10,
     as_json: Json = False,
 ) -> None:
-    """Show the live, labelled and newest versions, and the newest changes."""
+    """Show live, labelled and new versions, and recent changes."""
     from headrace_learner.release.catalog import Catalog
 
     settings, cluster = load(config)
@@ -47,7 +47,7 @@ def list_versions(
 
 @app.command()
 def show(config: Config, version: Version, as_json: Json = False) -> None:
-    """Show a version's manifest, and each change to it with its evidence."""
+    """Show a version's manifest, changes and evidence."""
     from headrace_learner.release.catalog import Catalog
 
     settings, cluster = load(config)
@@ -100,7 +100,7 @@ def rollback(
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
-    """Take the fleet back, by default to the version before, and pause promotion until `resume`."""
+    """Take the fleet back, and pause promotion until `resume`. By default, to the version before."""
     if (version is not None) + (time is not None) + baseline > 1:
         raise HeadraceError("give only one of --version, --time and --baseline")
     orders = _orders(config, reason)
@@ -119,7 +119,7 @@ def pause(config: Config, reason: Reason = "", as_json: Json = False) -> None:
 
 @app.command()
 def resume(config: Config, reason: Reason = "", as_json: Json = False) -> None:
-    """Let versions be promoted again, after a pause, a rollback or a shift in reward."""
+    """Let versions be promoted again. This ends a pause, a rollback or a hold for a shift in reward."""
     report(change_document(_orders(config, reason).resume()), as_json)
 
 

@@ -81,7 +81,7 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a policy version, or the policy in a checkpoint, as one ONNX file."""
+    """Write a version or a checkpoint's policy as ONNX."""
     from headrace_infra.policies import read_version
 
     if version is not None and checkpoint is not None:
@@ -104,7 +104,7 @@ def reproduce(
     from_seed: Annotated[bool, typer.Option("--from-seed", help="Use no checkpoint.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Rebuild a version from the nearest earlier checkpoint, the topic and the journal, and check it bit for bit."""
+    """Rebuild a version, and check it bit for bit. It takes the nearest checkpoint, the topic and the journal."""
     settings, cluster = load(config)
     from headrace_learner.release.onnx_export import OnnxExporter
     from headrace_learner.training.lineage import lineage

@@ -43,7 +43,7 @@ def rewards(
     count: Annotated[int, typer.Option(min=0, max=100_000, help="How many of the newest to list.")] = 20,
     as_json: Json = False,
 ) -> None:
-    """Show the joiners' counts, and the rewards that came late or matched no decision."""
+    """Show how rewards are joined. It lists those that came late or matched no decision."""
     from headrace_infra.reading import PartitionReader
     from headrace_schemas.decisions import Unjoined
 
@@ -63,7 +63,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_waiting: Annotated[int, typer.Option(min=1, help="Decisions that may queue before 429 is answered.")] = 1024,
 ) -> None:
-    """Decide and take rewards over HTTP, for services in any language."""
+    """Decide and take rewards over HTTP. Services in any language can call it."""
     from headrace_agents.http.server import Options, run_server
 
     settings, _ = load(config)

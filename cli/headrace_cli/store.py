@@ -26,7 +26,7 @@ def info(config: Config, rank: Rank = 0, as_json: Json = False) -> None:
 
 @app.command()
 def verify(config: Config, rank: Rank = 0, as_json: Json = False) -> None:
-    """Read every block, and check its checksum, its place in the sequence and its values."""
+    """Check every block's checksum, place and values."""
     from headrace_learner.replay import inspection
 
     report(_inspect(config, rank, inspection.verify), as_json)

@@ -11,7 +11,7 @@ def dashboard(
     config: Config,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8700,
 ) -> None:
-    """Serve a read-only page on loopback: returns, the canary, the fleet, health and episodes."""
+    """Serve a read-only page on loopback. It shows returns, the canary, the fleet, health and episodes."""
     from headrace_cli.dashboard.server import serving
     from headrace_infra.processes import stop_on_signals
 

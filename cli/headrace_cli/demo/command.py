@@ -26,7 +26,7 @@ def demo(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a broker, a learner and agents until the policy reaches its target. Exits with 1 if it does not."""
+    """Solve a task with a broker, a learner and agents. Exits with 1 if the policy misses its target."""
     from headrace_cli.demo.run import Plan, run_demo
 
     result = run_demo(Plan(env, seed, target, max_seconds, folder, agents, strategy, stay))

@@ -55,6 +55,7 @@ def cached_graph(assembly: Assembly) -> bytes:
 def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     inputs = example_inputs(spaces, 3)
     program = _trace(policy, tuple(map(torch.from_numpy, inputs.values())), len(spaces.observation))
+    _fold_casts(program.model)
     _name_ends(program.model.graph, list(inputs))
     model, weights = program.model_proto, policy.state_dict()
     graph = model.graph
@@ -90,6 +91,17 @@ def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...], parts: int) -> A
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise HeadraceError(f"the policy cannot be exported to ONNX: {cause[:500]}") from error
+
+
+def _fold_casts(model: Any) -> None:
+    """Onnxruntime would cast a limit such as a clamp's again for every action."""
+    from onnxscript import optimizer
+
+    def of_a_literal(node: Any) -> bool:
+        return node.op_type in ("Cast", "CastLike") and node.inputs[0].producer() is not None
+
+    optimizer.fold_constants(model, should_fold=of_a_literal)
+    optimizer.remove_unused_nodes(model)
 
 
 def _name_ends(graph: Any, inputs: list[str]) -> None:
