@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 STALL_SECONDS = 1.0
 MEMORY_BYTES = 32 * 2**20
-_FLYING_BYTES = 8 * 2**20
+# librdkafka sends five messages at a time, and spins on a core for as long as it holds a sixth.
+_FLYING_BYTES = 2 * 2**20
 _REPORT_SECONDS = 10.0
 _BY_KEY = -1
 
@@ -57,6 +58,11 @@ class Courier:
     @property
     def busy(self) -> bool:
         return bool(self._flying or self._queue)
+
+    @property
+    def backed_up(self) -> bool:
+        """Whether messages wait for their turn, while Kafka takes others."""
+        return bool(self._queue) and not self.stalled and time.monotonic() >= self._resume_at
 
     @property
     def stalled(self) -> bool:

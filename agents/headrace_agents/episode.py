@@ -32,6 +32,8 @@ class Episode:
         serving = (connection.parts or connection.revive()).serving
         self._sight, self._mask = serving.see(observation), serving.packing.no_mask
         self._early = serving.packer is None
+        # A loop's spaces never change. With a baseline, an observation is more than its bytes.
+        self._packer = None if serving.baseline else serving.packer
         self._choice: Choice | None = None
         self._version, self._segment, self._candidate, self._arm = serving.version, -1, 0, LIVE
         self.steps = 0
@@ -106,6 +108,21 @@ class Episode:
         """Report a step whose action something else chose. It replaces an `act` that was not followed."""
         if self.done:
             self._require_open()
+        if (
+            probability is applied is mask is next_mask is self._choice is None
+            and type(terminated) is type(truncated) is bool
+            and (known := self._packer)
+            and self._mask is known.no_mask
+            and (parts := self._connection.parts)
+        ):
+            # A step with nothing special about it, at half the cost of the way below.
+            chosen, seen, paid = known.action("action", action), known.observation(observation), checks.reward(reward)
+            now, sight, no_mask = now_micros(), self._sight, self._mask
+            scalars = pack_scalars(self.id, self.steps, now, 0, 0, paid, math.nan, 0.0, BASELINE, terminated, truncated)
+            parts.sender.add(b"".join((scalars, chosen, chosen, no_mask, no_mask, sight.packed, seen)))
+            sight.packed = seen
+            self._advance(1, sight, no_mask, terminated or truncated)
+            return
         parts, serving = self._parts()
         packer = serving.packing
         chosen = packer.action("action", action)

@@ -1,9 +1,10 @@
 """Checks callers' observations, actions and masks against a loop's spaces, and gives their bytes in a row."""
 
-import math
 import operator
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,23 +26,47 @@ from headrace_schemas.steps import (
 Observation: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 
 _MAX_SQUARE = MAX_MAGNITUDE**2
-# Up to this many values are checked faster by Python than by numpy.
-_FEW = 24
+# Up to this many values are checked faster as bytes than by numpy.
+_FEW = 512
+
+
+@cache
+def _doubtful_tops(dtype: str) -> bytes:
+    """A table for `translate`: 0x80 for each top byte with which a float can be out of bounds, and else 0."""
+    largest = np.full((256, np.dtype(dtype).itemsize), 0xFF, np.uint8)
+    largest[:, -1] = np.arange(256)
+    with np.errstate(invalid="ignore"):
+        rule = observation_rule(Space("box", dtype), largest.view(dtype))
+    assert rule
+    return bytes(0 if valid else 0x80 for valid in rule[1].ravel())
 
 
 class _Part:
     """One array of an observation."""
 
     def __init__(self, space: Space) -> None:
-        self._space, self._dtype, self._shape = space, np.dtype(space.dtype), space.shape
+        self.space, self._dtype, self._shape = space, np.dtype(space.dtype), space.shape
         self._real = space.type == "box" and space.dtype in ("float32", "float64")
-        self._short = self._real and len(space.shape) == 1 and space.size <= _FEW
+        self._doubtful = _doubtful_tops(space.dtype) if self._real and space.size <= _FEW else None
+        self._tops = slice(self._dtype.itemsize - 1, None, self._dtype.itemsize)
+        bare = self._real and space.shape in ((), (1,))
+        self._pack_float = struct.Struct("<" + self._dtype.char).pack if bare else None
 
-    def pack(self, field: str, value: object, count: tuple[int, ...] = ()) -> bytes:
-        """A copy, since environments often reuse their buffer."""
-        if self._short and type(value) is np.ndarray and value.dtype is self._dtype and not count:  # noqa: SIM102
-            if value.shape == self._shape and math.hypot(*value.tolist()) <= MAX_MAGNITUDE:
-                return value.tobytes()
+    def pack(self, field: str, value: object) -> bytes:
+        """A copy, since environments often reuse their buffer. What is plainly sound is spared `pack_checked`."""
+        if type(value) is np.ndarray:
+            if self._doubtful and value.dtype is self._dtype and value.shape == self._shape:
+                data = value.tobytes()
+                if data[self._tops].translate(self._doubtful).isascii():
+                    return data
+        elif type(value) is float:
+            if self._pack_float and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+                return self._pack_float(value)
+        elif type(value) is int and 0 <= value < self.space.n and self.space.type == "discrete":
+            return value.to_bytes(self._dtype.itemsize, "little")
+        return self.pack_checked(field, value)
+
+    def pack_checked(self, field: str, value: object, count: tuple[int, ...] = ()) -> bytes:
         values = checks.array(field, value, count + self._shape)
         if self._real:
             if values.dtype is not self._dtype:
@@ -49,7 +74,7 @@ class _Part:
             # One dot product clears nearly every input, at a third of the cost of comparing each value.
             if np.vdot(values, values) <= _MAX_SQUARE:
                 return values.astype(self._dtype, copy=False).tobytes()
-        if rule := observation_rule(self._space, values):
+        if rule := observation_rule(self.space, values):
             checks.require_all(field, values, rule[1], rule[0])
         with np.errstate(invalid="ignore"):
             converted = values.astype(self._dtype, copy=False)
@@ -60,7 +85,7 @@ class _Part:
     def pack_unsound(self, field: str, value: object) -> bytes:
         """Lets through what a failed sensor gives: NaN, None, or a value past all bounds."""
         missing = value is None or (isinstance(value, float) and not self._shape and value != value)
-        if missing and (self._space.type != "box" or self._dtype.kind == "f"):
+        if missing and (self.space.type != "box" or self._dtype.kind == "f"):
             return np.full(self._shape, np.nan if self._dtype.kind == "f" else -1, self._dtype).tobytes()
         if self._dtype.kind != "f":
             return self.pack(field, value)
@@ -76,15 +101,14 @@ class Packer:
         self.spaces, self._action, self._choices = spaces, spaces.action, spaces.action.n
         self._parts = {space.key: _Part(space) for space in spaces.observation}
         self._whole = self._parts.get(None)
-        self._names = [field_name("observation", space) for space in spaces.observation]
+        self._named = [(key, field_name("observation", part.space), part) for key, part in self._parts.items()]
         self.no_mask = bytes(mask_bytes(spaces))
 
     def observation(self, value: Any, pack: Callable[[_Part, str, object], bytes] = _Part.pack) -> bytes:
         if self._whole:
             return pack(self._whole, "observation", value)
         self._require_keys("observation", value)
-        parts = zip(self._names, self._parts.items(), strict=True)
-        return b"".join([pack(part, name, value[key]) for name, (key, part) in parts])
+        return b"".join([pack(part, name, value[key]) for key, name, part in self._named])
 
     def reading(self, value: Any) -> tuple[bytes, bool]:
         """An observation that may come from a failed sensor, and whether it is sound."""
@@ -100,13 +124,14 @@ class Packer:
     def observations(self, values: Any, count: int) -> bytes:
         """For a Dict, either a list of dicts or a dict of arrays."""
         if self._whole:
-            return self._whole.pack("observations", values, (count,))
+            return self._whole.pack_checked("observations", values, (count,))
         if isinstance(values, Sequence) and len(values) == count:
             return b"".join(map(self.observation, values))
         self._require_keys("observations", values)
         joined = np.empty(count, observation_dtype(self.spaces))
         for space in self.spaces.observation:
-            data = self._parts[space.key].pack(field_name("observations", space), values[space.key], (count,))
+            part = self._parts[space.key]
+            data = part.pack_checked(field_name("observations", space), values[space.key], (count,))
             joined[str(space.key)] = np.frombuffer(data, space.dtype).reshape(count, *space.shape)
         return joined.tobytes()
 

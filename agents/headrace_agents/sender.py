@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 _LINGER_SECONDS = 0.02
 # A caller that never lets go of the GIL starves this thread, unless it is made to wait here now and then.
 _UNSEALED_BYTES = 4 * 2**20
+# A backlog gets this long to reach Kafka before more is sealed. Spooling it would take about as long.
+_BACKLOG_SECONDS = 0.05
 _ADOPT_SECONDS = 5.0
 _REPORT_SECONDS = 10.0
 
@@ -105,7 +107,7 @@ class Sender:
         self._dropped, self._lost = self._dropped + count, self._lost + count
 
     def _await_room(self) -> None:
-        # Only a bulk import gets this far ahead, and then it waits for the local disk, not for Kafka.
+        # Only a bulk import gets this far ahead, and then it waits for the local disk, and only briefly for Kafka.
         while len(self._rows) + self._event_bytes > _UNSEALED_BYTES and not self._closed:
             self._hurry.set()
             self._changed.wait()
@@ -208,7 +210,10 @@ class Sender:
             self.reporter.send(*self.delivery[1:])
 
     def _deliver(self) -> None:
+        deadline = time.monotonic() + _BACKLOG_SECONDS
         self.courier.step(0 if self.courier.stalled else _LINGER_SECONDS / 4)
+        while self.courier.backed_up and time.monotonic() < deadline:
+            self.courier.step(_LINGER_SECONDS / 4)
 
     def _seal(self) -> None:
         with self._lock:

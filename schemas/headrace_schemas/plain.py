@@ -3,15 +3,18 @@
 import hashlib
 import math
 import struct
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.spaces import Space, Spaces, field_name
-from headrace_schemas.steps import ARMS, MASKS, OBSERVATIONS, SCALARS, mask_bytes, pack_masks, pack_scalars
+from headrace_schemas.steps import ARMS, SCALARS, mask_bytes, pack_masks, pack_scalars
 
 _pack_int = struct.Struct("<i").pack
+_scalars_in = itemgetter(*SCALARS)
+_FLOAT_CODES = {"float32": "f", "float64": "d"}
 
 
 def episode_number(name: str) -> int:
@@ -28,11 +31,13 @@ def plain_row(record: dict[str, Any], spaces: Spaces) -> bytes:
     action = plain_action("action", record["action"], spaces.action)
     return b"".join(
         [
-            pack_scalars(*[values[name] for name in SCALARS]),
+            pack_scalars(*_scalars_in(values)),
             action,
             action if record["applied"] is None else plain_action("applied", record["applied"], spaces.action),
-            *[_mask(field, record, spaces) for field in MASKS],
-            *[_observation(field, record[field], spaces) for field in OBSERVATIONS],
+            _mask("mask", record, spaces),
+            _mask("next_mask", record, spaces),
+            _observation("observation", record["observation"], spaces),
+            _observation("next_observation", record["next_observation"], spaces),
         ]
     )
 
@@ -73,6 +78,11 @@ def _array(field: str, value: Any, space: Space) -> bytes:
     if not isinstance(value, list) or len(value) != space.size:
         got = f"{len(value)} bytes" if isinstance(value, bytes) else len(value) if isinstance(value, list) else value
         raise MalformedError(f"{field}: expected an array of {space.size} numbers, got {str(got)[:200]}")
+    if code := _FLOAT_CODES.get(space.dtype):
+        try:
+            return struct.pack(f"<{len(value)}{code}", *value)
+        except OverflowError:
+            pass
     with np.errstate(over="ignore", invalid="ignore"):  # Too large a float becomes infinite, and is rejected as such.
         array = np.array(value).astype(space.dtype)
     if array.dtype.kind != "f" and (array != value).any():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace_schemas.actions import bounds_of
-from headrace_schemas.spaces import Space, Spaces, field_name
+from headrace_schemas.spaces import ITEM_BYTES, Space, Spaces, field_name
 
 Steps: TypeAlias = NDArray[np.void]
 
@@ -69,12 +69,15 @@ def step_dtype(spaces: Spaces) -> np.dtype[np.void]:
 
 def opaque(rows: Steps, field: str) -> Steps:
     """A view of a column with one item for each row, which numpy copies several times faster than small arrays."""
-    return rows.view(_opaque_dtype(rows.dtype))[field]
+    fields = rows.dtype.fields
+    assert fields
+    dtype, offset = fields[field][:2]
+    return rows.getfield(_bytes_dtype(dtype.itemsize), offset)
 
 
 @cache
-def _opaque_dtype(dtype: np.dtype[np.void]) -> np.dtype[np.void]:
-    return np.dtype([(name, f"V{dtype[name].itemsize}") for name in dtype.names or ()])
+def _bytes_dtype(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
 
 
 def scalars_of(steps: Steps) -> bytes:
@@ -84,7 +87,7 @@ def scalars_of(steps: Steps) -> bytes:
 
 def column(rows: Steps, field: str) -> NDArray[Any]:
     """A contiguous copy."""
-    return opaque(rows, field).copy().view(rows.dtype[field].base).reshape(len(rows), *rows.dtype[field].shape)
+    return np.ndarray(len(rows), rows.dtype[field], opaque(rows, field).copy())
 
 
 def observations(steps: Steps, field: str) -> list[NDArray[Any]]:
@@ -148,6 +151,8 @@ def action_rule(action: Space, values: NDArray[Any]) -> tuple[str, NDArray[np.bo
 
 def _rules(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, NDArray[Any], str, NDArray[np.bool_]]]:
     for field in OBSERVATIONS:
+        if spaces.is_dict and _sound_dicts(steps, field, spaces):
+            continue
         for space, values in zip(spaces.observation, observations(steps, field), strict=True):
             if rule := observation_rule(space, values):
                 yield field_name(field, space), values, *rule
@@ -166,6 +171,25 @@ def _rules(steps: Steps, spaces: Spaces) -> Iterator[tuple[str, NDArray[Any], st
     yield "exploration", exploration, "0 to 1", (exploration >= 0) & (exploration <= 1)
     yield "index", steps["index"], "0 or more", steps["index"] >= 0
     yield "arm", steps["arm"], f"0 to {len(ARMS) - 1}", steps["arm"] < len(ARMS)
+
+
+def _sound_dicts(steps: Steps, field: str, spaces: Spaces) -> bool:
+    """All keys that share a rule are checked at once. Only a fault is worth a look at each key."""
+    data = opaque(steps, field).copy().view(np.uint8).reshape(len(steps), steps.dtype[field].itemsize)
+    rules = (observation_rule(kind, data.take(places, axis=1).view(kind.dtype)) for kind, places in _kinds(spaces))
+    return all(rule[1].all() for rule in rules if rule)
+
+
+@cache
+def _kinds(spaces: Spaces) -> list[tuple[Space, NDArray[np.intp]]]:
+    """Each kind of value that has a rule, with the places of its bytes in an observation."""
+    places: dict[Space, list[int]] = {}
+    end = 0
+    for space in spaces.observation:
+        start, end = end, end + space.size * ITEM_BYTES[space.dtype]
+        if observation_rule(space, np.zeros(1, space.dtype)):
+            places.setdefault(Space(space.type, space.dtype, n=space.n), []).extend(range(start, end))
+    return [(kind, np.array(own)) for kind, own in places.items()]
 
 
 def _mask_rules(steps: Steps, choices: int) -> Iterator[tuple[str, NDArray[Any], str, NDArray[np.bool_]]]:

@@ -81,7 +81,8 @@ class TransitionCodec:
 
     def _tensors(self, observations: Steps) -> list[dict[str, Any]]:
         keys = self._observation_dtype.names
-        parts = [opaque(observations.view(self._observation_dtype), key) for key in keys] if keys else [observations]
+        rows = observations.view(self._observation_dtype) if keys else observations
+        parts = [opaque(rows, key).copy() for key in keys] if keys else [rows]
         return [layout | {"data": part.tobytes()} for layout, part in zip(self._observation, parts, strict=True)]
 
     def _next_steps(self, steps: Steps, observations: Steps) -> NDArray[np.int32]:
@@ -90,6 +91,8 @@ class TransitionCodec:
         Without this nearly every observation would be sent, and kept by Kafka, twice.
         """
         order = np.argsort(steps["episode"], kind="stable")
+        if (np.diff(steps["episode"][order]) != 0).all():  # As with one-step episodes: there is nothing to compare.
+            return np.full(len(steps), -1, "<i4")
         following = np.empty(len(steps), np.int32)
         following[order] = np.roll(order, -1)
         word = next(size for size in (8, 4, 2, 1) if observations.itemsize % size == 0)
@@ -144,8 +147,12 @@ class TransitionCodec:
         next_step = _column("next_step", record["next_step"], count, 4).view("<i4")
         if len(wrong := next_step[(next_step < -1) | (next_step >= count)]):
             raise MalformedError(f"next_step: expected -1 to {count - 1}, got {wrong[0]}")
-        unmatched, values = np.flatnonzero(next_step < 0), observations.take(next_step)
-        values[unmatched] = self._observations("next_observation", record, len(unmatched))
+        unmatched = np.flatnonzero(next_step < 0)
+        given = self._observations("next_observation", record, len(unmatched))
+        if len(given) == count:
+            return given
+        values = observations.take(next_step)
+        values[unmatched] = given
         return values
 
 

@@ -26,6 +26,7 @@ _START_SECONDS = 120.0
 # One small node shares its cores with a learner: no optimising compiler, and no collector threads.
 _JAVA_OPTIONS = (
     "-Xmx1g",
+    "-Xmn48m",  # Messages die young, and by default they would pass through several times as much memory.
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
@@ -118,6 +119,9 @@ class LocalBroker:
             "transaction.state.log.num.partitions": 1,
             "share.coordinator.state.topic.replication.factor": 1,
             "share.coordinator.state.topic.min.isr": 1,
+            # The kernel sizes these. Kafka's 100 kB would wake each side several times for one message.
+            "socket.send.buffer.bytes": -1,
+            "socket.receive.buffer.bytes": -1,
             "group.initial.rebalance.delay.ms": 0,
             "log.cleaner.dedupe.buffer.size": 16 * 2**20,
             # No replica covers a power cut here, so the page cache is written out every second.
