@@ -170,7 +170,7 @@ class Episode:
             steps["next_mask"][-1] = list(following)
         steps["episode"], steps["event_time"], steps["arm"] = self.id, now_micros(), BASELINE
         steps["index"] = np.arange(self.steps, self.steps + count)
-        parts.sender.add(steps.tobytes())
+        parts.sender.add(steps.view(np.uint8).data)
         last = Sight(items[-1].tobytes(), True, packer.unpack(items[-1].tobytes()) if serving.baseline else None)
         self._advance(count, last, following, terminated or truncated)
 

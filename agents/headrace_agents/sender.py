@@ -81,7 +81,7 @@ class Sender:
         self._thread = threading.Thread(target=self._run, name="headrace-sender", daemon=True)
         self._thread.start()
 
-    def add(self, rows: bytes) -> None:
+    def add(self, rows: bytes | memoryview) -> None:
         with self._lock:
             if self._closed or len(self._rows) > _UNSEALED_BYTES:
                 self._await_room()

@@ -18,7 +18,8 @@ from headrace_schemas.records import RecordT, decode
 
 logger = logging.getLogger(__name__)
 
-_IDENTIFY_SECONDS = 2.0
+_IDENTIFY_SECONDS = _START_SECONDS = 2.0
+FIRST_STRIDE = 4
 _DERAILING = (KafkaError._AUTO_OFFSET_RESET, KafkaError.TOPIC_AUTHORIZATION_FAILED, HELD_UP)
 
 
@@ -64,6 +65,7 @@ class PartitionReader:
         self._cluster, self._topic, self._partition = cluster, topic, partition
         self._timeout_seconds = timeout_seconds
         self._reading: object = None
+        self._located = False
         # A seek waits out the fetch in flight, so fetches must return at once.
         self._consumer = cluster.consumer(
             {"enable.partition.eof": True, "fetch.wait.max.ms": 2, "queued.max.messages.kbytes": 4096}
@@ -81,10 +83,14 @@ class PartitionReader:
 
     def bounds(self) -> tuple[int, int]:
         """The first offset, and the one after the last."""
-        return self._cluster.bounds(self._consumer, self._topic, self._partition, self._timeout_seconds)
+        bounds = self._cluster.bounds(self._consumer, self._topic, self._partition, self._timeout_seconds)
+        self._located = True
+        return bounds
 
     def read(self, start: int = OFFSET_BEGINNING, end: int | None = None) -> Generator[Message, None, None]:
         """Messages from `start` to before `end`, or to the end of what is committed."""
+        if not self._located:  # Assigned a topic that it has not asked about, a client can take a second to find it.
+            self.bounds()
         self._reading = token = object()
         self._consumer.assign([TopicPartition(self._topic, self._partition, start)])
         try:
@@ -114,10 +120,12 @@ class PartitionReader:
     def newest(self, *kinds: type[RecordT]) -> tuple[RecordT, Message] | None:
         return next(self.backwards(*kinds), None)
 
-    def backwards(self, *kinds: type[RecordT]) -> Generator[tuple[RecordT, Message], None, None]:
+    def backwards(
+        self, *kinds: type[RecordT], before: int | None = None
+    ) -> Generator[tuple[RecordT, Message], None, None]:
         """Transaction markers and aborted records use offsets too, so this looks back in growing strides."""
         first, end = self.bounds()
-        stride = 4
+        end, stride = end if before is None else before, FIRST_STRIDE
         while end > first:
             start = max(first, end - stride)
             for message in reversed(list(self.read(start, end))):
@@ -190,7 +198,7 @@ class Tail(Generic[RecordT]):
 
     def _start(self) -> list[Arrival[RecordT]]:
         self._assigned, self._question = False, None
-        with PartitionReader(self._cluster, self._topic, timeout_seconds=2.0) as reader:
+        with PartitionReader(self._cluster, self._topic, timeout_seconds=_START_SECONDS) as reader:
             # This says best what is wrong with the address or the name.
             reader.bounds()
             topic_id = facts_from(ask_about(self._admin, self._topic), self._topic).id
@@ -199,6 +207,7 @@ class Tail(Generic[RecordT]):
             logger.warning("%s was deleted and made again: following the new topic", self._topic)
             stale, self._consumer = self._consumer, self._cluster.consumer()
             stale.close()
+        self._cluster.bounds(self._consumer, self._topic, 0, _START_SECONDS)  # As in `PartitionReader.read`.
         self.topic_id, self._ask_at = topic_id, time.monotonic() + _IDENTIFY_SECONDS
         start = offset_of(found[1]) + 1 if found else OFFSET_BEGINNING
         self._consumer.assign([TopicPartition(self._topic, 0, start)])

@@ -1,11 +1,14 @@
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
-from headrace_infra import policies
+from headrace_infra import policies, reading
 from headrace_infra.reading import OffsetGoneError, PartitionReader, Tail, newest_record
+from headrace_learner.release.catalog import newest_manifests
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import Rollout, VersionRef, encode
+from headrace_schemas.records import PolicyVersion, Rollout, VersionRef, encode
 from tests.support.made_steps import SPACES
 from tests.support.publisher import linear_graph, serialised
 from tests.support.waiting import wait_until
@@ -83,6 +86,20 @@ def test_each_version_is_located_among_parts_aborted_records_and_garbage(stand_i
         for version in (0, 4, 9):
             with pytest.raises(HeadraceError, match=f"no version {version}: the latest is 8"):
                 policies.locate(reader, version)
+
+
+def test_a_listing_gives_every_manifest_and_jumps_over_most_of_a_large_model(stand_in, monkeypatch):
+    monkeypatch.setattr(policies, "PART_BYTES", 1000)
+    for padding in (0, 60_000, 0, 0, 5000, 60_000):
+        parts = stand_in.parts(serialised(linear_graph(1), padding=padding))
+        stand_in.send(parts[:3])
+        stand_in.produce(stand_in.topics.policies, b"junk")
+        stand_in.send([*parts[3:], replace(parts[0], manifest=replace(parts[0].manifest, version=99), part=500)])
+    with PartitionReader(stand_in.cluster, stand_in.topics.policies) as reader:
+        every = [part for part, _ in reader.backwards(PolicyVersion)]
+        with patch.object(reading, "decode_or_skip", wraps=reading.decode_or_skip) as decoded:
+            assert list(newest_manifests(reader)) == [part.manifest for part in every if not part.part]
+    assert 6 <= decoded.call_count < len(every) / 3
 
 
 def test_the_live_version_is_read_by_default(stand_in):

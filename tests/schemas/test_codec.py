@@ -7,6 +7,7 @@ import fastavro
 import numpy as np
 import pytest
 from fastavro.schema import fingerprint, to_parsing_canonical_form
+from gymnasium.spaces import Dict, Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ from headrace_schemas import transitions
 from headrace_schemas.errors import MalformedError
 from headrace_schemas.framing import frame, unframe
 from headrace_schemas.plain import episode_number
-from headrace_schemas.spaces import MAX_OBSERVATION_BYTES, Spaces
+from headrace_schemas.spaces import MAX_OBSERVATION_BYTES, Space, Spaces
 from headrace_schemas.steps import ARMS, find_faults, step_dtype
 from headrace_schemas.transitions import MAX_MESSAGE_BYTES, TransitionCodec
 from tests.support.kinds import ACTIONS, OBSERVATIONS
@@ -243,3 +244,31 @@ def test_masks_become_bits_and_must_allow_the_chosen_action():
     assert [fault.field for fault in find_faults(make_steps(1, next_mask=0b1000), SPACES)] == ["next_mask"]
     with pytest.raises(MalformedError, match="mask: expected at least one allowed action"):
         CODEC.decode(frame("Transition", plain(mask=[False] * 3)))
+
+
+@given(st.integers(0, 2**32), st.integers(0, 3))
+def test_a_dict_checked_at_once_has_the_faults_that_each_key_shows(seed, spoiled):
+    random, kinds = np.random.default_rng(seed), [kind for key, kind in OBSERVATIONS.items() if key != "dict"]
+    parts = [*(kind for kind in kinds if np.prod(kind.shape) < 9), Discrete(3), Discrete(300)]
+    spaces = from_gymnasium(Dict({str(n): kind for n, kind in enumerate(parts)}), ACTIONS["discrete"])
+    made = make_steps(3, spaces)
+    for _ in range(spoiled):
+        data = made.view(np.uint8).reshape(3, -1)
+        place = random.integers(made.dtype.fields["observation"][1], made.itemsize)
+        data[random.integers(3), place] = random.choice([1, 3, 0x7F, 0xFF])
+
+    def faults():
+        with np.errstate(invalid="ignore"):
+            return [(fault.field, fault.rows.tolist()) for fault in find_faults(made, spaces)]
+
+    with patch("headrace_schemas.steps._sound_dicts", return_value=False):
+        expected = faults()
+    assert faults() == expected
+
+
+@given(st.sampled_from(["float32", "float64"]), st.lists(st.floats(allow_nan=False), min_size=2, max_size=2))
+def test_a_plain_records_floats_are_rounded_as_numpy_rounds_them(dtype, values):
+    codec = TransitionCodec(Spaces.checked([Space("box", dtype, (2,))], SPACES.action))
+    [step] = np.frombuffer(codec.decode(frame("Transition", plain(observation=values))).rows, codec.dtype)
+    with np.errstate(over="ignore"):
+        assert step["observation"].tobytes() == np.array(values).astype(dtype).tobytes()

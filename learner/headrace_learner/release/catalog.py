@@ -2,19 +2,30 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from itertools import islice, takewhile
 from typing import Any
 
 from headrace_infra import policies
 from headrace_infra.kafka import Cluster
-from headrace_infra.reading import PartitionReader
+from headrace_infra.reading import FIRST_STRIDE, PartitionReader, offset_of
 from headrace_schemas.control import Change, obeying
 from headrace_schemas.records import NO_VERSION, Exclusion, Manifest, PolicyVersion, VersionRef
 from headrace_schemas.topics import Topics
 
 # Operators' clocks stamp their changes.
 _CLOCK_MARGIN_MICROS = 600_000_000
+
+
+def newest_manifests(reader: PartitionReader) -> Iterator[Manifest]:
+    """Newest first. A version's parts lie side by side, so most of a large model is jumped over."""
+    parts, later = reader.backwards(PolicyVersion), None
+    while found := next(parts, None):
+        part, message = found
+        if not part.part:
+            yield part.manifest
+        elif part.part > FIRST_STRIDE and part.manifest == later:  # One stray part is no ground for a jump.
+            parts = reader.backwards(PolicyVersion, before=offset_of(message) - part.part + 1)
+        later = part.manifest
 
 
 class Catalog:
@@ -28,10 +39,8 @@ class Catalog:
         rollout = self.rollout
         named = {ref.version for ref in (rollout.live, rollout.candidate) if ref} | set(self.control.labels.values())
         with PartitionReader(self._cluster, self._topics.policies) as reader:
-            with closing(reader.backwards(PolicyVersion)) as parts:
-                newest = (part.manifest for part, _ in parts if not part.part)
-                kept = (manifest for manifest in newest if self._kept.holds(manifest.version))
-                found = {manifest.version: manifest for manifest in islice(kept, count)}
+            kept = (manifest for manifest in newest_manifests(reader) if self._kept.holds(manifest.version))
+            found = {manifest.version: manifest for manifest in islice(kept, count)}
             for version in filter(self._kept.holds, named - found.keys() - {0}):
                 found[version] = policies.manifest_at(reader, policies.locate(reader, version))
         return [found[version] for version in sorted(found, reverse=True)]
