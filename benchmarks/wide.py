@@ -21,7 +21,7 @@ from tests.support.waiting import wait_until
 _UNTRAINED = {"replay_ratio": 0}
 _SEEN = np.zeros(4, np.float32)
 _COMMANDS = [
-    *(["topics"], ["status"], ["policies list"], ["policies show"], ["export", "--output", "policy.onnx"]),
+    *(["topics"], ["status"], ["policies list"], ["policies show", 1], ["export", "--output", "policy.onnx"]),
     *(["evaluate"], ["replay", "--by", "agent"], ["forget", "--list"], ["checkpoints list"], ["checkpoints verify"]),
     *(["store info"], ["store verify"], ["store sample"]),
 ]
@@ -68,7 +68,8 @@ def commands():
             loop.until(lambda status: status.live_version > 1, "a trained version")
             loop.stop()
             loop.start()
-            for name, *options in [*_COMMANDS, ["reproduce", "--version", loop.status().live_version]]:
+            rebuild = ["reproduce", "--version", loop.status().live_version, "--output", "rebuilt.onnx"]
+            for name, *options in [*_COMMANDS, rebuild]:
                 took = seconds(headrace, *name.split(), loop.config, *options, cwd=loop.folder)
                 times.setdefault(name, []).append(took)
             loop.stop()

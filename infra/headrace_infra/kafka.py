@@ -76,14 +76,11 @@ class Cluster:
         """A partition's first offset, and the one after its last."""
 
         def watermarks(seconds: float) -> tuple[int, int]:
-            try:
-                return consumer.get_watermark_offsets(TopicPartition(topic, partition), seconds)
-            except KafkaException as error:
-                # Only its metadata tells a topic that ACLs hide from one that is missing.
-                missing = error.args[0].code() in _NO_SUCH_TOPIC
-                if missing and (fault := consumer.list_topics(topic, seconds).topics[topic].error) and forbidden(fault):
-                    raise denial(fault, f"describe {topic}") from error
-                raise
+            # Only its metadata tells a topic that ACLs hide from one that is missing. Left to ask for that itself,
+            # a new client can lose the answer with its first connection, and then waits 0.7 s to ask again.
+            if (fault := consumer.list_topics(topic, seconds).topics[topic].error) and forbidden(fault):
+                raise denial(fault, f"describe {topic}")
+            return consumer.get_watermark_offsets(TopicPartition(topic, partition), seconds)
 
         return self.ask(watermarks, topic, timeout_seconds)
 
@@ -157,6 +154,8 @@ class Cluster:
             "allow.auto.create.topics": False,
             "socket.keepalive.enable": True,
             "socket.nagle.disable": True,
+            # A new client waits for half of this between its first connection and the one that it works with.
+            "reconnect.backoff.ms": 20,
             "reconnect.backoff.max.ms": 1000,
             "retry.backoff.ms": 20,
             # librdkafka would print every refused connection. Callers report what an outage means.
