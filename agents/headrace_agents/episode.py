@@ -109,13 +109,15 @@ class Episode:
         if self.done:
             self._require_open()
         if (
-            probability is applied is mask is next_mask is self._choice is None
+            applied is mask is next_mask is None
+            and probability is None
+            and self._choice is None
             and type(terminated) is type(truncated) is bool
             and (known := self._packer)
             and self._mask is known.no_mask
             and (parts := self._connection.parts)
         ):
-            # A step with nothing special about it, at half the cost of the way below.
+            # A step with nothing special about it, at about two thirds of the cost of the way below.
             chosen, seen, paid = known.action("action", action), known.observation(observation), checks.reward(reward)
             now, sight, no_mask = now_micros(), self._sight, self._mask
             scalars = pack_scalars(self.id, self.steps, now, 0, 0, paid, math.nan, 0.0, BASELINE, terminated, truncated)
