@@ -143,12 +143,16 @@ def one_step():
 def plain_records():
     with running_loop(training=_UNTRAINED) as loop:
         record, total = {"producer_id": os.urandom(16), "observation": [0.5] * 4, "next_observation": [1.5] * 4}, 0
-        for count in (9_000, 90_000):
+        producer = loop.cluster.producer({"linger.ms": 5, "queue.buffering.max.messages": 0})
+        for count in (1, 20_000, 200_000):  # The first only connects.
             messages = [frame("Transition", plain(**record, sequence=n, index=n)) for n in range(total, total + count)]
             started = time.perf_counter()
-            loop.produce(loop.topics.transitions, messages, key=b"plain")
+            for message in messages:
+                producer.produce(loop.topics.transitions, message, b"plain")
+            producer.flush(60)
             await_stored(loop, total := total + count)
-            yield f"Steps/s into the store, {count:,} plain records: {count / (time.perf_counter() - started):,.0f}"
+            if count > 1:
+                yield f"Steps/s into the store, {count:,} plain records: {count / (time.perf_counter() - started):,.0f}"
 
 
 def fleet():

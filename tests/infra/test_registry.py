@@ -126,7 +126,7 @@ def test_ingest_waits_for_a_registry_that_is_down_and_skips_nothing(loop, regist
     loop.produce(topic, values)
     rig.until(lambda: rig.alerts.messages)
     assert f"steps wait in {topic}: no answer from the schema registry at http://127.0.0.1" in rig.alerts.messages[0]
-    assert (rig.counts, rig.ingest.lag(ask_broker=True)) == ((1, 0), 2)
+    assert (rig.counts, rig.ingest.reach(ask_broker=True).lag) == ((1, 0), 2)
 
     with PartitionReader(loop.settings.kafka.cluster, topic) as reader:
         with pytest.raises(UnavailableError, match="schema registry"):
