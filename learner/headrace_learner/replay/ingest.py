@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 2**20
 _BATCH_MESSAGES = 4096
-_KEPT_BYTES = 32 * 2**20
 _CHECK_SECONDS = 2.0
 _UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
 
@@ -81,9 +80,6 @@ class Ingest:
         phases: Phases | None = None,
         seat: Seat = ALONE,
     ) -> None:
-        # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, it would give
-        # each batch's buffers back to the kernel, which would have to clear them again for the next.
-        bytes(_KEPT_BYTES // 2)
         self._phases, self._seat, self._partitions = phases or Phases(), seat, 0
         self._cluster, self._topics, self._topic = cluster, topics, topics.transitions
         self._store, self._alerts = store, alerts
