@@ -56,7 +56,8 @@ def ranks():
             branch = loop.status().branch
             torchrun(loop)
             loop.until(lambda status, old=branch: status.branch > old, "two ranks")
-            yield f"{hidden}, batch {batch_size}: {alone:,.0f} updates/s alone, {_update_rate(loop):,.0f} with two ranks"
+            both = _update_rate(loop)
+            yield f"{hidden}, batch {batch_size}: {alone:,.0f} updates/s alone, {both:,.0f} with two ranks"
 
 
 def _update_rate(loop):

@@ -81,7 +81,7 @@ class Policy:
         return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))
 
     def best(self, observation: bytes, allowed: NDArray[np.bool_] | None) -> Any:
-        """`greedy` for one observation, as an int or a flat list. Buffers that stay bound save a third of the time."""
+        """`greedy` for one observation, as an int or a flat list. Buffers that stay bound save a fifth of the time."""
         if allowed is not None or not self._bindable:
             return self.listed(self.greedy(observation, allowed))[0]
         try:

@@ -1,5 +1,7 @@
 """Each quick way through the SDK gives what the full way gives."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -70,3 +72,14 @@ def test_a_plain_record_gives_the_row_of_one_that_names_its_applied_action(stand
     steps["episode"] = steps["event_time"] = 0
     assert steps[:, 0].tobytes() == steps[:, 1].tobytes()
     assert steps["mask"][0, 0].ravel().tolist() == [0, 0, 0b110, 0]
+
+
+def test_one_action_through_bound_buffers_is_that_of_a_batch_from_any_thread(agent):
+    policy = agent.serving.policy
+    size = policy.spaces.observation[0].size
+    rows = np.random.default_rng(0).standard_normal((2000, size), np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        singly = list(pool.map(lambda row: policy.best(row.tobytes(), None), rows))
+
+    assert singly == policy.greedy(rows.tobytes()).tolist()
+    assert len(set(singly)) > 1

@@ -1,6 +1,6 @@
 """From a normalised observation to the features that the hidden layers take."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,19 @@ class Encoder(nn.Module):
 
     def __init__(self, spaces: Spaces, network: str | None) -> None:
         super().__init__()
-        self._spaces, self._edges = spaces, [0, *accumulate(space.size for space in spaces.observation)]
+        self._spaces, self._cuts = spaces, spaces.observation if network else _with_runs_joined(spaces.observation)
+        self._edges = [0, *accumulate(space.size for space in self._cuts)]
         self.own: nn.Module | None = None
         self.parts = nn.ModuleList()
-        if not network and any(space.image_shape or space.type == "discrete" for space in spaces.observation):
-            self.parts.extend(map(_default_part, spaces.observation))
+        if not network and any(map(_is_encoded, self._cuts)):
+            self.parts.extend(map(_default_part, self._cuts))
         self.width = self._build(network) if network else self._trial().shape[1]
 
     def forward(self, observation: Tensor) -> Tensor:
         if self.own is None and not self.parts:
             return observation
         columns = [observation[:, start:end] for start, end in pairwise(self._edges)]
-        parts = list(map(_shaped, columns, self._spaces.observation))
+        parts = list(map(_shaped, columns, self._cuts))
         if self.own is None:
             return torch.cat([encode(part) for encode, part in zip(self.parts, parts, strict=True)], 1)
         given = dict(zip(self._spaces.input_names, parts, strict=True)) if self._spaces.is_dict else parts[0]
@@ -51,6 +52,19 @@ class Encoder(nn.Module):
     def _trial(self) -> Tensor:
         features: Tensor = self.eval()(torch.zeros(2, self._edges[-1]))
         return features
+
+
+def _is_encoded(space: Space) -> bool:
+    return bool(space.image_shape) or space.type == "discrete"
+
+
+def _with_runs_joined(spaces: tuple[Space, ...]) -> tuple[Space, ...]:
+    """Neighbours that pass through as they are need only one slice."""
+    cuts: list[Space] = []
+    for encoded, group in groupby(spaces, _is_encoded):
+        run = list(group)
+        cuts += run if encoded else [Space("box", "float32", (sum(space.size for space in run),))]
+    return tuple(cuts)
 
 
 def _shaped(values: Tensor, space: Space) -> Tensor:

@@ -1,5 +1,8 @@
 """Turns raw observations into one normalised vector. It is the first part of every exported model."""
 
+from collections import defaultdict
+from itertools import accumulate
+
 import torch
 from torch import Tensor, nn
 
@@ -68,18 +71,39 @@ class _Standardised(nn.Module):
 
 
 class Inputs(nn.Module):
+    """A Dict's keys of one kind are taken together, so that the work for each key is only to place it."""
+
+    order: Tensor | None
+
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(
-            _Standardised(space) if space.type == "box" and space.dtype != "bool" else _AsItIs(space)
-            for space in spaces.observation
-        )
+        self._sizes, images = [space.size for space in spaces.observation], 0
+        kinds: dict[tuple[object, ...], list[int]] = defaultdict(list)
+        for place, space in enumerate(spaces.observation):
+            images += bool(space.image_shape)
+            kinds[images, bool(space.image_shape), space.type, space.dtype].append(place)
+        self._groups, self.parts = list(kinds.values()), nn.ModuleList()
+        for places in self._groups:
+            space = spaces.observation[places[0]]
+            if len(places) > 1:
+                space = Space(space.type, space.dtype, (sum(self._sizes[place] for place in places),))
+            self.parts.append(_Standardised(space) if space.type == "box" and space.dtype != "bool" else _AsItIs(space))
+        edges, places = [0, *accumulate(self._sizes)], [place for group in self._groups for place in group]
+        columns = torch.cat([torch.arange(edges[place], edges[place + 1]) for place in places])
+        self.register_buffer("order", None if places == sorted(places) else columns.argsort())
 
     def forward(self, raw: list[Tensor]) -> Tensor:
-        vectors: list[Tensor] = [part(values) for part, values in zip(self.parts, raw, strict=True)]
-        return vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
+        vectors: list[Tensor] = [part(values) for part, values in zip(self.parts, self._grouped(raw), strict=True)]
+        vector = vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
+        return vector if self.order is None else vector.index_select(1, self.order)
 
     def refit(self, raw: list[Tensor], share: float) -> None:
-        for part, values in zip(self.parts, raw, strict=True):
+        for part, values in zip(self.parts, self._grouped(raw), strict=True):
             if isinstance(part, _Standardised):
                 part.refit(values, share)
+
+    def _grouped(self, raw: list[Tensor]) -> list[Tensor]:
+        def row(place: int) -> Tensor:
+            return raw[place] if raw[place].ndim == 2 else raw[place].reshape(-1, self._sizes[place])
+
+        return [raw[group[0]] if len(group) == 1 else torch.cat(list(map(row, group)), 1) for group in self._groups]
