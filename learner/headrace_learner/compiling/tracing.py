@@ -100,7 +100,7 @@ def _adamw(
 
 def _batched(left: Tensor, right: Tensor) -> Any:
     """What `_product` itself asks for is left as it is."""
-    by_rows = left.stride()[1:] == (left.shape[2], 1) and right.is_contiguous()
+    by_rows = left[0].is_contiguous() and right.is_contiguous()
     ready = by_rows and right.shape[2] >= _LEAST_SIDE and not _in_panels(right.shape[2])
     return NotImplemented if ready else _product(left, right)
 
