@@ -131,7 +131,8 @@ class Location:
             if isinstance(self._files, LocalFileSystem):
                 # fsspec neither restricts a file to its owner nor syncs it.
                 own = Path(self._path(""))
-                private_dir(own if self.seat == ALONE else own.parent)
+                if self.seat != ALONE:
+                    private_dir(own.parent)
                 private_dir(own)
                 private_dir(Path(path).parent)
                 write_private(Path(path), data)

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,10 +25,13 @@ _LEAST_SPEEDUP = 1.1
 
 class Compiler:
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._job = trainer, cache.job_of(trainer)
-        self._folder = cache.folder_of(self._job)
+        self._trainer = trainer
         self._running: tuple[Child, TemporaryDirectory[str]] | None = None
         self._looked, self._done = False, not (trainer.compilable and trainer.recipe.training.compile)
+
+    @cached_property
+    def _folder(self) -> Path:
+        return cache.folder_of(cache.job_of(self._trainer))
 
     def step(self) -> None:
         """Call between rounds. It never waits, and whatever fails, training goes on as it is."""
@@ -76,7 +80,7 @@ class Compiler:
         if not shutil.which(compiler := os.environ.get("CXX", "g++")):
             raise HeadraceError(f"compiling needs {compiler}, which is not installed")
         scratch = TemporaryDirectory(dir=private_dir(self._folder.parent), prefix=".", ignore_cleanup_errors=True)
-        (folder := private_dir(Path(scratch.name, "built"))).joinpath("job").write_bytes(self._job)
+        (folder := private_dir(Path(scratch.name, "built"))).joinpath("job").write_bytes(cache.job_of(self._trainer))
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": scratch.name, "TMPDIR": scratch.name}
         child = Child([sys.executable, "-m", "headrace_learner.compiling", folder], Path(scratch.name, "log"), env)
         self._running = child, scratch

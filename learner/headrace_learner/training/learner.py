@@ -76,7 +76,7 @@ class Learner:
         self._publisher = Publisher(cluster, topics, self._alerts, host.tenure, opened.past_branch)
         stack.callback(self._publisher.close)
         team.share.journal_barrier = self._publisher.barrier
-        branch, self._device = self._publisher.branch, devices.describe(self.trainer.device)
+        branch, device = self._publisher.branch, devices.describe(self.trainer.device)
         self._publisher.journal(
             JournalBranch(
                 branch=branch,
@@ -84,7 +84,7 @@ class Learner:
                 spaces=spaces,
                 settings=settings.recipe.model_dump_json(),
                 topic_id=facts.id,
-                device=self._device,
+                device=device,
                 threads=settings.training.threads,
                 torch_version=str(torch.__version__),
                 headrace_version=version("headrace"),
@@ -111,7 +111,7 @@ class Learner:
             self._caught_up,
         )
         self.statuses = Statuses(
-            *(settings, host, self._device + f" × {team.ranks}" * (team.ranks > 1), team, self.rounds),
+            *(settings, host, device + f" × {team.ranks}" * (team.ranks > 1), team, self.rounds),
             *(self._publisher, self._releases, self._steering, self._watch, self._joins),
         )
         self._compiler = stack.enter_context(closing(Compiler(self.trainer)))
@@ -138,10 +138,8 @@ class Learner:
     def _start_afresh(self, latest: Manifest, opened: Opened) -> None:
         """A new branch's checkpoints would supersede any that are only out of reach for now."""
         # A disk that is not mounted yet, or a misspelt bucket, looks just like an empty mirror.
-        disk_lost, unreachable = (
-            self._settings.checkpoints.mirrors and not opened.totals.head.blocks,
-            opened.unreachable,
-        )
+        disk_lost = self._settings.checkpoints.mirrors and not opened.totals.head.blocks
+        unreachable = opened.unreachable
         if unreachable or disk_lost:
             raise UnavailableError(
                 f"there is no checkpoint at hand, and {unreachable[0] if unreachable else 'no mirror shows one'}\n"
@@ -164,7 +162,10 @@ class Learner:
         self._publisher.check()
         self._topic_watch.check()
         team, rounds, before, phases = self.team, self.rounds, self.team.totals, self.trainer.phases
-        team.ingest(wait=not rounds.due(hurry)) if ingest else team.look()
+        if ingest:
+            team.ingest(wait=not rounds.due(hurry))
+        else:
+            team.look()
         due = rounds.due(hurry)
         with phases("watch"):
             self._look()
