@@ -1,9 +1,11 @@
 """A learner of several ranks, under torchrun."""
 
 import sys
+from contextlib import suppress
 from functools import partial
 
 import psutil
+from filelock import FileLock
 
 from headrace_learner.checkpoints import catalog
 from headrace_learner.checkpoints.location import locations
@@ -21,13 +23,17 @@ def torchrun(loop, *options, ranks=2, restarts=0):
 def _end(launcher):
     """Ranks have sessions of their own, and would outlive a launcher that is killed."""
     if launcher.is_running():
-        for process in [*launcher.children(recursive=True), launcher]:
-            process.kill()
+        for process in [launcher, *launcher.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def kill_all(loop):
+    """The ranks are not this process's children, and rank 0 holds the loop's lock until its last thread has ended."""
     _end(psutil.Process(loop.learner.process.pid))
     loop.learner.process.wait()
+    with FileLock(loop.settings.loop_dir / "lock", timeout=60):
+        pass
 
 
 def rank_process(loop, rank):
