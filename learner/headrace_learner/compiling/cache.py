@@ -41,7 +41,7 @@ INDEX = StoredFormat("kernels", 1, Index)
 
 def job_of(trainer: Trainer) -> bytes:
     """Without the settings that change no update, so that seeds and capacities share one compilation."""
-    recipe = trainer.recipe.model_dump_json(include={"algorithm": True, "training": {"round_updates"}})
+    recipe = trainer.recipe.model_dump_json(include={"algorithm": True, "training": {"round_updates", "threads"}})
     return msgspec.json.encode(Job(trainer.spaces, recipe))
 
 

@@ -16,7 +16,6 @@ aten = torch.ops.aten
 _LEAST_SIDE = 16
 _PANEL = 32
 _OPTIONS = {
-    "cpp.threads": 1,
     "compile_threads": 1,
     # The only way to give g++ a flag. Without it, a product's sums are kept in memory, at a third of the speed.
     "cpp.march": "native -fno-tree-loop-distribute-patterns",
@@ -40,7 +39,7 @@ def compile_update(update: Update, inputs: Sequence[Tensor], state: dict[str, Te
     given = tuple(tensor.detach().clone() for tensor in (*inputs, *(state[name] for name in names)))
     with torch.no_grad():
         program = torch.export.export(traced, given, strict=False)
-        options = _OPTIONS | {"aot_inductor.output_path": str(library)}
+        options = _OPTIONS | {"cpp.threads": torch.get_num_threads(), "aot_inductor.output_path": str(library)}
         torch._inductor.aot_compile(program.module(check_guards=False), given, options=options)
     return names
 
@@ -80,7 +79,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
     if _in_panels(columns):
         # Long rows of a power of two fall on the same few lines of the cache, so they are cut into panels.
-        panels = torch.unflatten(right, 2, (-1, _PANEL)).transpose(1, 2).contiguous()
+        panels = torch.unflatten(right, 2, (-1, _panel())).transpose(1, 2).contiguous()
         products = [torch.bmm(left[n].contiguous().expand(len(panels[n]), -1, -1), panels[n]) for n in range(count)]
         return torch.stack(products).transpose(1, 2).reshape(count, rows, columns)
     return torch.bmm(left.contiguous(), right.contiguous())
@@ -105,8 +104,13 @@ def _batched(left: Tensor, right: Tensor) -> Any:
     return NotImplemented if ready else _product(left, right)
 
 
+def _panel() -> int:
+    """Inductor takes a slower kernel for a panel that it cannot share among all threads."""
+    return _PANEL * torch.get_num_threads()
+
+
 def _in_panels(columns: int) -> bool:
-    return columns >= 4 * _PANEL and not columns % _PANEL
+    return columns >= 4 * _panel() and not columns % _panel()
 
 
 _DECOMPOSITIONS: dict[Any, Any] = {

@@ -71,11 +71,11 @@ class Trainer:
 
     @property
     def compilable(self) -> bool:
-        """Convolutions, huge layers and several threads gain nothing by it. Nothing shows what a plug-in depends on."""
+        """Convolutions and huge layers gain nothing by it. Nothing shows what a plug-in depends on."""
         settings, images = self.recipe.algorithm, any(space.image_shape for space in self.spaces.observation)
         if images or settings.uses_plugins or max([self._step_values, *settings.hidden]) > _WIDEST_COMPILED:
             return False
-        return self.device.type == "cpu" and self.recipe.training.threads == 1 and not self._pool
+        return self.device.type == "cpu" and not self._pool
 
     def use(self, kernel: str) -> None:
         """Switch between eager updates and `libraries`, between rounds."""
