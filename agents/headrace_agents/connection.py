@@ -13,6 +13,8 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from headrace_agents.baseline import Baseline
 from headrace_agents.checks import InputError, refuse
 from headrace_agents.follower import Follower
@@ -66,7 +68,7 @@ def checked_cluster(servers: object, kafka: object, registry: object) -> Cluster
         raise InputError(f"{field}: {error}") from None
 
 
-class Parts(NamedTuple):
+class Parts(Struct, frozen=True):
     """What belongs to one process."""
 
     follower: Follower | None

@@ -6,6 +6,8 @@ import threading
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from headrace_agents.policy import Policy
 from headrace_agents.serving import Applied, PolicyCache, Serving
 from headrace_infra import policies, telemetry
@@ -160,7 +162,7 @@ class Follower:
             self._loaded = {ref: kept for ref, kept in self._loaded.items() if ref in (rollout.live, rollout.candidate)}
             live = self._load(rollout.live)
             if not (live or self.serving.baseline) and self.serving.policy:
-                self.serving = self.serving._replace(canary=None)
+                self.serving = replace(self.serving, canary=None)
                 raise HeadraceError("the loop was rolled back to its baseline, and this agent has none")
             with self._swap_lock:
                 self._swap(Applied(rollout, live), self._loaded.get(rollout.candidate or NO_VERSION))

@@ -43,7 +43,7 @@ class Challenger(NamedTuple):
     share: float
 
 
-class Serving(NamedTuple):
+class Serving(Struct, frozen=True):
     """Replaced whole, so that one read gives policies and exploration levels that belong together."""
 
     packer: Packer | None

@@ -1,6 +1,7 @@
 """Deep Q-learning with double estimates, a dueling head, n-step returns and importance weights."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,12 @@ class Scores(nn.Module):
         self.q, self.behaviour, self._closeness = q, behaviour, closeness
 
     def forward(self, observation: Tensor, mask: Tensor) -> Tensor:
+        *layers, last = self.q.children()
+        if isinstance(last, Dueling):
+            last = partial(last.advantages, layers.pop())
         values = observation
-        for layer in self.q.children():
-            values = layer.advantages(values) if isinstance(layer, Dueling) else layer(values)
+        for layer in (*layers, last):
+            values = layer(values)
         return values if self.behaviour is None else torch.where(self.allowed(observation, mask), values, -math.inf)
 
     def allowed(self, observation: Tensor, mask: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ class DQN:
         self._imitation = None if behaviour is None else kit.optimiser(BEHAVIOUR, behaviour)
         self.policy = Scores(self.online, behaviour, settings.closeness)
         self._run_update, self._run_imitate = kit.fast(self._update), kit.fast(self._imitate)
-        self._run_targets = kit.compilable(self._targets)
+        self._run_targets = kit.by_batches(self._targets)
 
     def learn(self, batches: Batches) -> Tensor:
         count, size = batches.reward.shape

@@ -18,6 +18,8 @@ from headrace_schemas.spaces import Spaces
 # The state under this name exists only while `algorithm.closeness` is above 0.
 BEHAVIOUR = "behaviour"
 
+_CACHED_VALUES = 2**17
+
 
 class Algorithm(Protocol):
     """Made by calling its class with a `Kit`."""
@@ -80,10 +82,20 @@ class Kit:
 
     def fast(self, update: Update) -> Update:
         """`update` takes and returns tensors of fixed shapes, and reads no value back. A GPU replays it as a graph."""
-        return CudaGraphed(update, self.state.values()) if self._kernel == CUDA_GRAPH else self.compilable(update)
+        return CudaGraphed(update, self.state.values()) if self._kernel == CUDA_GRAPH else self._compilable(update)
 
-    def compilable(self, work: Update) -> Update:
-        """Like `fast`, for work on a whole round, whose length varies. Only a full one is compiled."""
+    def by_batches(self, work: Update) -> Update:
+        """For work on all of a round's batches, each apart from the others. A CPU takes what its cache holds."""
+        path, width = self._compilable(work), max(self.settings.hidden, default=1)
+
+        def in_pieces(*inputs: Tensor) -> Tensor:
+            each = max(1, _CACHED_VALUES // (inputs[0].shape[1] * width))
+            return torch.cat(list(map(path, *(tensor.split(each) for tensor in inputs))))
+
+        return in_pieces if self.device.type == "cpu" else path
+
+    def _compilable(self, work: Update) -> Update:
+        """Only the shapes of a full round are compiled."""
         self.paths.append(FastPath(work))
         return self.paths[-1]
 

@@ -1,6 +1,7 @@
 """The layers that follow an encoder."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,12 +31,12 @@ class Dueling(nn.Module):
 
     def forward(self, heads: Tensor) -> Tensor:
         # One product gives value − mean advantage, in fewer operations than a slice and a mean.
-        return self.advantages(heads) + heads @ self.mix
+        return heads[:, 1:] + heads @ self.mix
 
     @staticmethod
-    def advantages(heads: Tensor) -> Tensor:
-        """They rank actions just as the values do."""
-        return heads[:, 1:]
+    def advantages(layer: Any, features: Tensor) -> Tensor:
+        """They rank actions just as the values do. An export cuts the `layer` once, and not each action's heads."""
+        return functional.linear(features, layer.weight[1:], layer.bias[1:])
 
 
 class TwinCritics(nn.Module):

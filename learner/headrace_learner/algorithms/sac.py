@@ -74,7 +74,7 @@ class SAC:
             self._target.module.get_submodule("encoder"), self._average.module.get_submodule("0"), self._size
         )
         self._run_critic, self._run_actor = kit.fast(self._update_critic), kit.fast(self._update_actor)
-        self._run_targets = kit.compilable(self._targets)
+        self._run_targets = kit.by_batches(self._targets)
         if self._closeness:
             behaviour = hidden_layers(self.critic.encoder.width, self._size, kit.settings)
             self._imitation, self._run_actor = kit.optimiser(BEHAVIOUR, behaviour), kit.fast(self._update_close_actor)

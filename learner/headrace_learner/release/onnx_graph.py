@@ -6,6 +6,7 @@ import inspect
 import logging
 import sys
 import warnings
+from collections.abc import Container
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -55,7 +56,7 @@ def cached_graph(assembly: Assembly) -> bytes:
 def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
     inputs = example_inputs(spaces, 3)
     program = _trace(policy, tuple(map(torch.from_numpy, inputs.values())), len(spaces.observation))
-    _fold_casts(program.model)
+    _fold_literals(program.model, policy.state_dict().keys())
     _name_ends(program.model.graph, list(inputs))
     model, weights = program.model_proto, policy.state_dict()
     graph = model.graph
@@ -93,12 +94,12 @@ def _trace(policy: nn.Module, inputs: tuple[torch.Tensor, ...], parts: int) -> A
         raise HeadraceError(f"the policy cannot be exported to ONNX: {cause[:500]}") from error
 
 
-def _fold_casts(model: Any) -> None:
-    """Onnxruntime would cast a limit such as a clamp's again for every action."""
+def _fold_literals(model: Any, weights: Container[str]) -> None:
+    """Onnxruntime would cast a clamp's limits again for every action, and reshape a slice's for every version."""
     from onnxscript import optimizer
 
     def of_a_literal(node: Any) -> bool:
-        return node.op_type in ("Cast", "CastLike") and node.inputs[0].producer() is not None
+        return node.op_type in ("Cast", "CastLike", "Reshape") and node.inputs[0].name not in weights
 
     optimizer.fold_constants(model, should_fold=of_a_literal)
     optimizer.remove_unused_nodes(model)
