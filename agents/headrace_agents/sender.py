@@ -6,6 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,12 @@ _UNSEALED_BYTES = 4 * 2**20
 _BACKLOG_SECONDS = 0.05
 _ADOPT_SECONDS = 5.0
 _REPORT_SECONDS = 10.0
+
+
+@cache
+def _turn(_pid: int) -> threading.Lock:
+    """Many agents that seal at once starve the caller of the GIL. In turns, they seal fewer and larger messages."""
+    return threading.Lock()
 
 
 class DeliveryError(HeadraceError):
@@ -200,9 +207,10 @@ class Sender:
         now = time.monotonic()
         # In an outage each message becomes a file, so there are fewer and larger ones.
         if self._hurry.is_set() or now - self._sealed_at >= (STALL_SECONDS if stalled else _LINGER_SECONDS):
-            self._hurry.clear()
-            self._sealed_at = now
-            self._seal()
+            with _turn(os.getpid()):
+                self._hurry.clear()
+                self._sealed_at = time.monotonic()
+                self._seal()
         if now - self._adopted_at >= _ADOPT_SECONDS and not stalled:
             self._adopted_at = now
             self._adopt()
