@@ -66,7 +66,7 @@ class Policy:
             self._try_out(1)
             self._try_out(2)
             self._session, self._bound = session, list[_Bound]()
-            self._bindable = not (self._dtype.names or self._needs_mask)
+            self._bindable = not self._needs_mask and all(part.flags.aligned for part in self._blank()[1].values())
             self.best(bytes(self._dtype.itemsize), None)
         except Exception as error:  # The errors of onnxruntime and protobuf share no narrower base.
             raise MalformedError(f"version {self.version} is refused: {error}") from error
@@ -81,7 +81,7 @@ class Policy:
         return all(low <= value <= high for value, (low, high) in zip(values, self._ranges, strict=True))
 
     def best(self, observation: bytes, allowed: NDArray[np.bool_] | None) -> Any:
-        """`greedy` for one observation, as an int or a flat list. Buffers that stay bound save a fifth of the time."""
+        """`greedy` for one observation, as an int or a flat list. Buffers that stay bound save much of the time."""
         if allowed is not None or not self._bindable:
             return self.listed(self.greedy(observation, allowed))[0]
         try:
@@ -95,13 +95,19 @@ class Policy:
         self._bound.append(bound)
         return best
 
+    def _blank(self) -> tuple[memoryview, dict[str, NDArray[Any]]]:
+        """One observation's bytes, and each input as a view of them."""
+        given = np.zeros((1, *self._dtype.shape), self._item)
+        parts = {name: given[name] if self._dtype.names else given for name in self._names}
+        return given.reshape(-1).view(np.uint8).data, parts
+
     def _bind(self) -> _Bound:
-        space, binding = self.spaces.action, self._session.io_binding()
-        given, action = np.zeros((1, *self._dtype.shape), self._item), np.zeros((1, *space.shape), space.dtype)
-        binding.bind_input("observation", "cpu", 0, given.dtype, given.shape, given.ctypes.data)
+        space, binding, (given, parts) = self.spaces.action, self._session.io_binding(), self._blank()
+        for name, part in parts.items():
+            binding.bind_input(name, "cpu", 0, part.dtype, part.shape, part.ctypes.data)
+        action = np.zeros((1, *space.shape), space.dtype)
         binding.bind_output("action", "cpu", 0, action.dtype, action.shape, action.ctypes.data)
-        run = partial(self._session.run_with_iobinding, binding)
-        return given.reshape(-1).view(np.uint8).data, run, action.reshape(() if space.n else -1)
+        return given, partial(self._session.run_with_iobinding, binding), action.reshape(() if space.n else -1)
 
     def listed(self, actions: NDArray[Any]) -> list[Any]:
         return list((actions if self.spaces.action.n else actions.reshape(len(actions), -1)).tolist())

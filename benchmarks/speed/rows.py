@@ -107,8 +107,8 @@ def _updates(name, title, env, algorithm, targets, note):
 
     sides, matches = [], []
     for kernel in KERNELS:
-        measure, threaded = partial(headrace, kernel), algorithm and kernel == "eager"
-        sides.append(Side(f"headrace-{kernel}", f"Headrace, {kernel}", measure, measure if threaded else None))
+        measure = partial(headrace, kernel)
+        sides.append(Side(f"headrace-{kernel}", f"Headrace, {kernel}", measure, measure if algorithm else None))
         # A learner that keeps training ends up compiled, so the targets are that kernel's.
         aims = targets if kernel == KERNELS[0] else (None, None)
         matches += [Match(sides[-1].name, (name,), target) for name, target in zip(_NAMES, aims, strict=True)]

@@ -75,14 +75,18 @@ class Cluster:
     ) -> tuple[int, int]:
         """A partition's first offset, and the one after its last."""
 
-        def watermarks(seconds: float) -> tuple[int, int]:
+        def described(seconds: float) -> tuple[int, int]:
             # Only its metadata tells a topic that ACLs hide from one that is missing. Left to ask for that itself,
             # a new client can lose the answer with its first connection, and then waits 0.7 s to ask again.
             if (fault := consumer.list_topics(topic, seconds).topics[topic].error) and forbidden(fault):
                 raise denial(fault, f"describe {topic}")
             return consumer.get_watermark_offsets(TopicPartition(topic, partition), seconds)
 
-        return self.ask(watermarks, topic, timeout_seconds)
+        return self.ask(described, topic, timeout_seconds)
+
+    def watermarks(self, consumer: Consumer, topic: str, partition: int) -> tuple[int, int]:
+        """`bounds`, for a client that has the topic's metadata, which grows with its partitions."""
+        return self.ask(partial(consumer.get_watermark_offsets, TopicPartition(topic, partition)), topic)
 
     def ask(self, question: Callable[[float], T], topic: str, timeout_seconds: float = TIMEOUT_SECONDS) -> T:
         """Repeat a call that takes a timeout. The first is short, so that a wrong password is found out early."""

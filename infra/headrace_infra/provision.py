@@ -133,7 +133,9 @@ def partition_bounds(cluster: Cluster, topic: str) -> dict[int, tuple[int, int]]
     """For each partition, its first offset and the one after its last."""
     with closing(cluster.consumer()) as consumer:
         partitions = cluster.ask(lambda seconds: consumer.list_topics(topic, seconds), topic).topics[topic].partitions
-        return {number: cluster.bounds(consumer, topic, number) for number in partitions or [0]}
+        if not partitions:  # This raises the reason.
+            return {0: cluster.bounds(consumer, topic, 0)}
+        return {number: cluster.watermarks(consumer, topic, number) for number in partitions}
 
 
 @_patiently

@@ -2,7 +2,7 @@
 
 import re
 
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, KafkaException
 
 from headrace_schemas.errors import HeadraceError
 
@@ -21,6 +21,10 @@ class UnavailableError(HeadraceError):
 
 class DeniedError(UnavailableError):
     """Kafka answered, and said no. Trying again works only once credentials or ACLs have been mended."""
+
+
+def worded(error: Exception) -> str:
+    return f"Kafka: {error.args[0].str()}" if isinstance(error, KafkaException) else str(error)
 
 
 def forbidden(error: KafkaError) -> bool:

@@ -1,11 +1,11 @@
 """The records that decide what the fleet runs: operators' orders, the guard's state, and the history of both."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
-from headrace_schemas.records import Exclusion, PartitionOffset, Rollout, VersionRef
+from headrace_schemas.records import Exclusion, PartitionOffset, Rollout, VersionRef, now_micros
 
 Kind: TypeAlias = Literal[
     "started",
@@ -48,6 +48,11 @@ class Change(Struct, frozen=True):
     reason: str
     created_at: int
     evidence: str = "{}"
+
+    @classmethod
+    def of(cls, kind: Kind, version: int, after: Rollout, by: str, reason: str, evidence: object) -> Self:
+        facts = json.encode(evidence or {}).decode()
+        return cls(kind, version, after.live.version, after.proven, by, reason, now_micros(), facts)
 
     @property
     def is_rollback(self) -> bool:

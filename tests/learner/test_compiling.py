@@ -1,6 +1,8 @@
 """Compiled updates against the plain ones."""
 
 import logging
+import os
+import time
 
 import msgspec
 import numpy as np
@@ -14,7 +16,7 @@ from headrace_learner.compiling.tracing import trace
 from headrace_schemas.errors import HeadraceError
 from headrace_schemas.records import JOURNAL, JournalRound
 from headrace_schemas.spaces import Space, Spaces
-from tests.support.made_steps import SPACES, make_trainer
+from tests.support.made_steps import SPACES, as_bytes, make_trainer
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 
@@ -26,13 +28,14 @@ CASES = {
     "dqn in panels": (SPACES, {"hidden": [128, 160], "batch_size": 32, "dueling": False, "weight_decay": 5.0}),
     "bandit with an embedding, from logs": (MIXED, {"name": "bandit", "closeness": 0.3}),
     "sac": (BOX, {"hidden": [128, 32], "batch_size": 32}),
+    "wide sac": (BOX, {"hidden": [256, 256], "batch_size": 256}),
     "sac from logs": (BOX, {"closeness": 0.5, "batch_size": 32}),
 }
 
 
-def stand_in(case):
+def stand_in(case, threads=1):
     spaces, algorithm = CASES[case]
-    recipe = {"algorithm": algorithm, "training": {"round_updates": 4}}
+    recipe = {"algorithm": algorithm, "training": {"round_updates": 4, "threads": threads}}
     return trial.stand_in(msgspec.json.decode(cache.job_of(make_trainer(None, spaces, **recipe)), type=cache.Job))
 
 
@@ -78,6 +81,19 @@ def test_without_a_compiler_training_goes_on_and_says_why(monkeypatch, tmp_path,
     ]
 
 
+def test_an_embedding_is_compiled_only_for_one_thread():
+    assert [stand_in("bandit with an embedding, from logs", threads).compilable for threads in (2, 1)] == [False, True]
+
+
+def test_only_old_kernels_and_what_a_killed_compilation_left_are_pruned(tmp_path):
+    for name, days in {"used": 29, "unused": 31, ".running": 0.1, ".left": 2}.items():
+        (tmp_path / name / "inner").mkdir(parents=True)
+        os.utime(tmp_path / name, (0, time.time() - days * 86_400))
+    cache.prune(tmp_path)
+
+    assert {path.name for path in tmp_path.iterdir()} == {"used", ".running"}
+
+
 def test_a_learner_switches_between_rounds_and_its_version_is_rebuilt_bit_for_bit(loop, monkeypatch, tmp_path):
     program("g++")
     monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "cache"))
@@ -112,13 +128,15 @@ def test_a_learner_switches_between_rounds_and_its_version_is_rebuilt_bit_for_bi
 
 @pytest.mark.long
 @pytest.mark.parametrize("case", list(CASES)[1:])
-def test_machine_code_trains_as_the_plain_updates_do(case):
+def test_machine_code_trains_as_the_plain_updates_do_and_the_same_each_time(case):
     program("g++")
-    plain, compiled = stand_in(case), stand_in(case)
+    plain, compiled, again = (stand_in(case, 2 if case == "wide sac" else 1) for _ in range(3))
     before = plain.assembly.save()
-    Compiler(compiled).require()
-    losses = [[trainer.train(4) for _ in range(3)] for trainer in (plain, compiled)]
+    for trainer in (compiled, again):
+        Compiler(trainer).require()
+    losses = [[trainer.train(4) for _ in range(3)] for trainer in (plain, compiled, again)]
 
+    assert as_bytes(again.snapshot()) == as_bytes(compiled.snapshot())
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
     for name, weights in plain.assembly.save().items():
         distance = np.linalg.norm(compiled.assembly.save()[name] - weights)

@@ -14,6 +14,8 @@ from gymnasium.vector.utils import batch_space
 
 from headrace_agents import HeadraceError
 from headrace_agents.environments import from_gymnasium, observation_in
+from headrace_agents.policy import Policy
+from headrace_infra.policies import read_version
 from headrace_schemas.actions import to_unit
 from headrace_schemas.steps import observations
 from tests.support.kinds import ACTIONS, OBSERVATIONS
@@ -70,6 +72,9 @@ def test_the_exported_file_gives_the_torch_policys_actions_on_raw_observations(l
         assert (actions == expected).all()
     else:
         assert to_unit(actions, agent.spaces.action) == pytest.approx(to_unit(expected, agent.spaces.action), abs=1e-4)
+    acting = Policy(read_version(loop.cluster, loop.topics))
+    for row in map(agent.serving.packer.observation, (observation_in(fresh, number) for number in range(20))):
+        assert acting.best(row, None) == acting.listed(acting.greedy(row))[0]
     # The normalisation suits these values: they are neither all clipped nor all alike.
     features = policy.inputs(list(map(torch.from_numpy, inputs.values())))
     assert 0.3 < features.std(0).median() < 15

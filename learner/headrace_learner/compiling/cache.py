@@ -1,6 +1,9 @@
 """Compiled updates in the user's cache, under a name that covers all they depend on."""
 
 import hashlib
+import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -15,6 +18,7 @@ from headrace_schemas.spaces import Spaces
 from headrace_schemas.stored import StoredFormat
 
 _PACKAGE = Path(__file__).parent.parent
+_DAY, _KEPT_DAYS = 86_400, 30
 
 
 class Job(Struct):
@@ -49,6 +53,14 @@ def folder_of(job: bytes) -> Path:
     code = [path.read_bytes() for part in ("algorithms", "compiling") for path in sorted(_PACKAGE.glob(f"{part}/*.py"))]
     identity = job, code, torch.__version__, dict(torch.cpu.get_capabilities())
     return cache_dir() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def prune(kernels: Path) -> None:
+    """What no start has loaded for long is compiled again if it is needed. A killed learner leaves a hidden folder."""
+    for folder in kernels.glob("*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _DAY * (1 if folder.name.startswith(".") else _KEPT_DAYS):
+                shutil.rmtree(folder)
 
 
 def library_of(folder: Path, place: int) -> Path:

@@ -79,9 +79,15 @@ class Compiler:
     def _start(self) -> None:
         if not shutil.which(compiler := os.environ.get("CXX", "g++")):
             raise HeadraceError(f"compiling needs {compiler}, which is not installed")
+        cache.prune(self._folder.parent)
         scratch = TemporaryDirectory(dir=private_dir(self._folder.parent), prefix=".", ignore_cleanup_errors=True)
         (folder := private_dir(Path(scratch.name, "built"))).joinpath("job").write_bytes(cache.job_of(self._trainer))
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": scratch.name, "TMPDIR": scratch.name}
+        # A thread that spins for another would count as work in the trial.
+        env = os.environ | {
+            "TORCHINDUCTOR_CACHE_DIR": scratch.name,
+            "TMPDIR": scratch.name,
+            "OMP_WAIT_POLICY": "passive",
+        }
         child = Child([sys.executable, "-m", "headrace_learner.compiling", folder], Path(scratch.name, "log"), env)
         self._running = child, scratch
         os.setpriority(os.PRIO_PROCESS, child.process.pid, 19)
@@ -102,3 +108,5 @@ class Compiler:
     def _load(self, index: cache.Index) -> None:
         self._trainer.libraries = cache.libraries(self._folder, index.entries)
         self._trainer.use(COMPILED)
+        with suppress(OSError):  # A cache may be read-only.
+            os.utime(self._folder)

@@ -7,6 +7,7 @@ import torch
 
 from headrace_learner.algorithms.kernels import COMPILED, EAGER, FastPath, Update
 from headrace_learner.compiling import cache
+from headrace_learner.release.onnx_graph import example_inputs
 from headrace_learner.settings import Recipe
 from headrace_learner.training.trainer import Trainer
 from headrace_schemas.actions import bounds_of
@@ -21,10 +22,10 @@ _TOLERANCE = 0.05
 def stand_in(job: cache.Job) -> Trainer:
     spaces, random = job.spaces, np.random.default_rng(0)
     steps = np.zeros(_STEPS, step_dtype(spaces))
-    for field in OBSERVATIONS:
-        for space in spaces.observation:
-            part = steps[field][space.key] if space.key else steps[field]
-            part[:] = random.integers(space.n or 2, size=part.shape)
+    made_up = example_inputs(spaces, _STEPS)
+    for space, name in zip(spaces.observation, spaces.input_names, strict=True):
+        for shift, field in enumerate(OBSERVATIONS):
+            (steps[field][name] if space.key else steps[field])[:] = np.roll(made_up[name], shift, 0)
     if spaces.discrete:
         steps["applied"] = random.integers(spaces.action.n, size=_STEPS)
     else:
@@ -75,6 +76,6 @@ def check(trainer: Trainer, place: int, inputs: list[torch.Tensor]) -> None:
 
 def seconds(trainer: Trainer, kernel: str) -> float:
     trainer.use(kernel)
-    started = time.thread_time()
+    started = time.process_time()
     trainer.train(trainer.recipe.training.round_updates)
-    return time.thread_time() - started
+    return time.process_time() - started

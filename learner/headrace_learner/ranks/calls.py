@@ -11,6 +11,7 @@ from confluent_kafka import KafkaException
 
 from headrace_infra import probes
 from headrace_infra.kafka import UnavailableError
+from headrace_infra.refusals import worded
 from headrace_learner.ranks.group import Group, OtherRankError, RankLostError
 from headrace_learner.ranks.share import Share
 from headrace_learner.replay.ingest import TopicReplacedError
@@ -113,7 +114,7 @@ class Calls:
 
 def _failure(error: Exception) -> _Answer:
     if isinstance(error, KafkaException):
-        error = UnavailableError(f"Kafka: {error.args[0].str()}")
+        error = UnavailableError(worded(error))
     if not isinstance(error, HeadraceError):
         logger.error("this rank failed", exc_info=error)
         error = HeadraceError(f"{type(error).__name__}: {error}")

@@ -3,11 +3,10 @@
 import logging
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from headrace_schemas.control import Change, GuardState, Kind
-from headrace_schemas.records import Rollout, VersionRef, now_micros
+from headrace_schemas.records import Rollout, VersionRef
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +31,7 @@ class Draft:
         self.state = replace(self.state, **fields)
 
     def note(self, kind: Kind, version: int, by: str, reason: str, evidence: object = None) -> None:
-        facts, rollout = msgspec.json.encode(evidence or {}).decode(), self.rollout
-        self.changes.append(
-            Change(kind, version, rollout.live.version, rollout.proven, by, reason, now_micros(), facts)
-        )
+        self.changes.append(Change.of(kind, version, self.rollout, by, reason, evidence))
         if by != "immediate":
             logger.info("version %d: %s: %s", version, kind.replace("_", " "), reason)
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-import msgspec
 from confluent_kafka import KafkaException
 from msgspec.structs import replace
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
@@ -19,7 +18,7 @@ from headrace_infra.refusals import denial, forbidden
 from headrace_learner.release.catalog import Catalog
 from headrace_schemas.control import Change, Control, Kind, obeying
 from headrace_schemas.errors import HeadraceError
-from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Rollout, VersionRef, encode, now_micros
+from headrace_schemas.records import NO_VERSION, Exclusion, PartitionOffset, Rollout, VersionRef, encode
 from headrace_schemas.topics import Topics
 
 logger = logging.getLogger(__name__)
@@ -188,9 +187,8 @@ class Orders:
         # If the topic was lost, numbers go on from the last that the learner took in.
         old = replace(old, number=max(old.number, rollout.control))
         control, kind, version, evidence = decide(old, obeying(rollout, old))
-        after, by = obeying(rollout, control), f"{getpass.getuser()}@{os.uname().nodename}"
-        facts = msgspec.json.encode(evidence or {}).decode()
-        change = Change(kind, version, after.live.version, after.proven, by, self._reason, now_micros(), facts)
+        by = f"{getpass.getuser()}@{os.uname().nodename}"
+        change = Change.of(kind, version, obeying(rollout, control), by, self._reason, evidence)
         producer.begin_transaction()
         producer.produce(self._topics.control, encode(control), b"control", 0)
         producer.produce(self._topics.history, encode(change), partition=0)

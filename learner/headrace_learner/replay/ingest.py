@@ -143,7 +143,7 @@ class Ingest:
             self._alerts.clear("held up")
         if event is not None:
             self._handle(event)
-        return self.reach().lag > 0
+        return any(self._lags().values())
 
     def _await(self, seconds: float) -> Message | None:
         with self._phases("idle"):
@@ -151,17 +151,22 @@ class Ingest:
 
     def reach(self, ask_broker: bool = False) -> Reach:
         """As of the last fetch, unless the broker is asked."""
-        marks, positions = self._store.totals.bookmarks, self.positions
-        lags = {number: self._bounds(number, not ask_broker)[1] - offset for number, offset in positions.items()}
+        marks, positions, lags = self._store.totals.bookmarks, self.positions, self._lags(ask_broker)
         times = {number: marks[number].timestamp if number in marks else 0 for number in positions}
         return Reach(
             positions=dict(positions),
-            lag=sum(max(0, lag) for lag in lags.values()),
+            lag=sum(lags.values()),
             near_the_end=all(positions[number] >= end for number, end in self._first_ends.items()),
             # One offset may be a transaction's marker.
             behind=min((times[number] for number, lag in lags.items() if lag > 1), default=None),
             newest=max(times.values(), default=0),
         )
+
+    def _lags(self, ask_broker: bool = False) -> dict[int, int]:
+        return {
+            number: max(0, self._bounds(number, not ask_broker)[1] - offset)
+            for number, offset in self.positions.items()
+        }
 
     def _store_batch(self, batch: dict[int, list[Message]]) -> None:
         messages = [message for group in batch.values() for message in group]
@@ -306,4 +311,4 @@ class Ingest:
     def _bounds(self, partition: int, cached: bool = False) -> tuple[int, int]:
         if cached:
             return self._consumer.get_watermark_offsets(TopicPartition(self._topic, partition), cached=True)
-        return self._cluster.bounds(self._consumer, self._topic, partition)
+        return self._cluster.watermarks(self._consumer, self._topic, partition)

@@ -11,6 +11,7 @@ import torch
 from confluent_kafka import KafkaException
 
 from headrace_infra.kafka import UnavailableError
+from headrace_infra.refusals import worded
 from headrace_learner.alerts import Alerts
 from headrace_learner.checkpoints.catalog import lock_loop
 from headrace_learner.join.oversight import OwnJoiner
@@ -159,7 +160,7 @@ class Service:
         return done
 
     def _pause(self, error: Exception, stop: threading.Event) -> None:
-        cause = f"Kafka: {error.args[0].str()}" if isinstance(error, KafkaException) else str(error)
+        cause = worded(error)
         if not self._started:
             raise HeadraceError(cause) from error
         disk = isinstance(error, StoreError)

@@ -75,7 +75,9 @@ class Trainer:
         settings, images = self.recipe.algorithm, any(space.image_shape for space in self.spaces.observation)
         if images or settings.uses_plugins or max([self._step_values, *settings.hidden]) > _WIDEST_COMPILED:
             return False
-        return self.device.type == "cpu" and not self._pool
+        # Threads would add up an embedding's gradient in any order, and no version could be rebuilt.
+        racing = self.recipe.training.threads > 1 and any(space.n for space in self.spaces.observation)
+        return self.device.type == "cpu" and not (self._pool or racing)
 
     def use(self, kernel: str) -> None:
         """Switch between eager updates and `libraries`, between rounds."""

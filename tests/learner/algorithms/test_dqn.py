@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import huber_loss
 from torch.nn.utils import parameters_to_vector
 
-from headrace_learner.algorithms import Batches
+from headrace_learner.algorithms import Batches, kit
 from headrace_learner.algorithms.networks import Dueling
 from headrace_learner.algorithms.optimiser import Optimiser
 from tests.support.by_hand import linear_dqn, make_dqn
@@ -32,6 +32,19 @@ def test_double_targets_let_the_online_network_pick(double, target):
 
 def test_dueling_adds_centred_advantages_to_the_value():
     assert Dueling(3)(torch.tensor([[10.0, 1, 2, 6]]))[0].tolist() == pytest.approx([8, 9, 13])
+
+
+def test_the_scores_that_are_exported_differ_from_the_values_by_one_number_for_each_state():
+    (dqn, _), batches = make_dqn(), random_batches(1, 64)
+    gaps = dqn.online(batches.observation[0]) - dqn.policy(batches.observation[0], batches.mask[0])
+    torch.testing.assert_close(gaps, gaps[:, :1].expand_as(gaps))
+
+
+def test_targets_in_pieces_are_those_of_the_whole_round(monkeypatch):
+    (dqn, _), batches = make_dqn(), random_batches(5, 8)
+    whole = dqn.targets(batches)
+    monkeypatch.setattr(kit, "_CACHED_VALUES", 1)
+    torch.testing.assert_close(dqn.targets(batches), whole)
 
 
 def test_the_optimiser_follows_torch_adamw():
