@@ -5,7 +5,8 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -39,9 +40,22 @@ _REPORT_SECONDS = 10.0
 
 
 @cache
-def _turn(_pid: int) -> threading.Lock:
-    """Many agents that seal at once starve the caller of the GIL. In turns, they seal fewer and larger messages."""
+def _turns(_pid: int) -> threading.Lock:
     return threading.Lock()
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Many agents that seal at once starve the caller of the GIL. In turns, they seal fewer and larger messages.
+
+    One that is stuck holds the others up only for a while.
+    """
+    taken = (turns := _turns(os.getpid())).acquire(timeout=STALL_SECONDS)
+    try:
+        yield
+    finally:
+        if taken:
+            turns.release()
 
 
 class DeliveryError(HeadraceError):
@@ -77,7 +91,7 @@ class Sender:
         self._events: list[Event] = []
         self._event_bytes = 0
         self._links: list[SpanContext] = []
-        self._closed = False
+        self._closed = self._ended = False
         # Steps are numbered in the order they were added, and a flush waits for a prefix of them.
         self._taken = self._numbered = 0
         self._adopted = self._acknowledged = self._lost = self._reported_lost = self._dropped = 0
@@ -85,12 +99,11 @@ class Sender:
         self._hurry, self._stop = threading.Event(), threading.Event()
         self._sealed_at = self._adopted_at = self._report_at = time.monotonic()
         self._adopt()
-        self._thread = threading.Thread(target=self._run, name="headrace-sender", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="headrace-sender", daemon=True).start()
 
     def add(self, rows: bytes | memoryview) -> None:
         with self._lock:
-            if self._closed or len(self._rows) > _UNSEALED_BYTES:
+            if len(self._rows) > _UNSEALED_BYTES or self._closed:
                 self._await_room()
             self._rows += rows
 
@@ -147,7 +160,9 @@ class Sender:
             self._drain(timeout_seconds)
             self._stop.set()
             self._hurry.set()
-        self._thread.join()
+        # A join would not let go of the lock, if a signal handler has interrupted a call that holds it.
+        with self._lock:
+            self._changed.wait_for(lambda: self._ended)
         if was_open and self.delivery.waiting:
             logger.warning(
                 "%s: %d steps stay in %s, and the next agent to start here sends them",
@@ -187,7 +202,10 @@ class Sender:
         with self._lock:
             self._count_as_lost(self._deferred.drop())
         self._survive(self.courier.close)
-        self.reporter.close()
+        self._survive(self.reporter.close)
+        with self._lock:
+            self._ended = True
+            self._changed.notify_all()
 
     def _survive(self, task: Callable[[], None]) -> bool:
         """Without this thread, steps would pile up until `add` blocked for ever."""
@@ -207,7 +225,7 @@ class Sender:
         now = time.monotonic()
         # In an outage each message becomes a file, so there are fewer and larger ones.
         if self._hurry.is_set() or now - self._sealed_at >= (STALL_SECONDS if stalled else _LINGER_SECONDS):
-            with _turn(os.getpid()):
+            with _in_turn():
                 self._hurry.clear()
                 self._sealed_at = time.monotonic()
                 self._seal()

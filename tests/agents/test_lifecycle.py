@@ -111,6 +111,27 @@ def test_a_signal_handler_may_close_the_agent(stand_in):
     assert run_script(stand_in, source).stdout == f"{len(stand_in.steps())} 0 0\nthe agent is closed\n"
 
 
+def test_a_signal_handler_may_close_agents_while_a_report_holds_the_lock_of_one(stand_in):
+    source = """
+        import signal
+        from headrace_agents import HeadraceError
+        agent, other = connect(policy=False), connect()
+        record(other, range(3))
+        def close(*_):
+            if agent._parts.sender._lock._is_owned():
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                print(*other.close(), agent.close(0).lost)
+        signal.signal(signal.SIGALRM, close)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        try:
+            while True:
+                agent.reward("decision", 1.0)
+        except HeadraceError as error:
+            print(error)
+    """
+    assert run_script(stand_in, source).stdout == "3 0 0 0\nthe agent is closed\n"
+
+
 def test_tasks_of_one_event_loop_share_an_agent(stand_in):
     async def play(agent, reward):
         episode = agent.episode(A)
