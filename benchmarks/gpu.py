@@ -1,6 +1,6 @@
 """Checks the GPU path against the CPU's numbers, learns a small task on it and times updates. Needs no broker.
 
-    python benchmarks/gpu.py [--device cuda:1]
+    python benchmarks/gpu.py [--device cuda:1] [--sb3]
 
 With `--device cpu` it runs the same checks on the CPU alone, which tests this script and not a GPU.
 """
@@ -21,6 +21,7 @@ import torch  # noqa: E402
 from benchmarks.measuring import rounds_of, spread, synthetic_steps, trainer_on  # noqa: E402
 from benchmarks.timing import rate  # noqa: E402
 from headrace_learner.algorithms.kernels import CUDA_GRAPH, EAGER  # noqa: E402
+from headrace_learner.loop_settings import ExplorationSettings  # noqa: E402
 from headrace_learner.settings import TrainingSettings  # noqa: E402
 from headrace_learner.training import devices  # noqa: E402
 from headrace_schemas.errors import HeadraceError  # noqa: E402
@@ -85,10 +86,27 @@ def learns(device, kernel, case):
     return bool(right > 0.9), f"{right:.1%} of fresh actions are right"
 
 
+def sb3_rates(device, case, trainer):
+    """With our network and settings, as in `make bench`. Its environment only gives it the spaces."""
+    import gymnasium
+
+    from benchmarks.peers import sb3
+
+    class Declared(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(-9, 9, (8,))
+        action_space = gymnasium.spaces.Discrete(2) if CASES[case][0].discrete else gymnasium.spaces.Box(-1, 1, (1,))
+
+    ours = trainer.recipe.model_dump(mode="json") | {"exploration": ExplorationSettings().model_dump()}
+    return [
+        sb3.updates(ours["algorithm"]["name"], Declared(), ours, trainer.steps, 1.0, device)["value"] for _ in range(3)
+    ]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--checks-only", action="store_true", help="leave out the timings")
+    parser.add_argument("--sb3", action="store_true", help="also time Stable-Baselines3, which must be installed here")
     options = parser.parse_args()
     try:
         device = devices.choose_device(TrainingSettings(device=options.device))
@@ -109,12 +127,14 @@ def main():
 
     sizes = [] if options.checks_only else [(64, 128), (256, 256), (1024, 1024)]
     for case, (width, batch) in product(("dqn, prioritized", "sac"), sizes):
+        spaces, recipe = CASES[case][0], {"algorithm": {"hidden": [width, width], "batch_size": batch}}
+        title = f"{case}, {width}×{width}, batch {batch}"
         for where, kernel in dict.fromkeys([(torch.device("cpu"), EAGER), *((device, kernel) for kernel in kernels)]):
-            spaces, recipe = CASES[case][0], {"algorithm": {"hidden": [width, width], "batch_size": batch}}
-            work = rounds_of(trainer_on(steps_for(spaces), spaces, recipe, where, kernel))
+            work = rounds_of(trainer := trainer_on(steps_for(spaces), spaces, recipe, where, kernel))
             work()
-            rates = [rate(work) for _ in range(3)]
-            print(f"{case}, {width}×{width}, batch {batch}, {where.type} {kernel}: {spread(rates)} updates/s")
+            print(f"{title}, {where.type} {kernel}: {spread([rate(work) for _ in range(3)])} updates/s")
+        if options.sb3:
+            print(f"{title}, {device.type} SB3: {spread(sb3_rates(device, case, trainer))} updates/s")
     sys.exit(0 if all(passed for passed, _ in results.values()) else 1)
 
 

@@ -31,9 +31,9 @@ def spread(values, digits=0):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
 
 
-def synthetic_steps(spaces, count, seed=0, length=200):
+def synthetic_steps(spaces, count):
     """Random episodes, in which the action that matches the sign of the first observed value pays 1."""
-    random = np.random.default_rng(seed)
+    random, length = np.random.default_rng(0), 200
     steps = np.zeros(count, step_dtype(spaces))
     for space in spaces.observation:
         shape = (count + 1, *space.shape)
@@ -44,7 +44,7 @@ def synthetic_steps(spaces, count, seed=0, length=200):
         )
         for field, part in (("observation", values[:-1]), ("next_observation", values[1:])):
             (steps[field] if space.key is None else steps[field][space.key])[:] = part
-    steps["episode"], steps["index"] = np.divmod(np.arange(count) + seed * count, length)
+    steps["episode"], steps["index"] = np.divmod(np.arange(count), length)
     steps["terminated"], steps["probability"] = steps["index"] == length - 1, np.nan
     actions = random.integers(spaces.action.n, size=count) if spaces.discrete else random.uniform(-1, 1, (count, 1))
     steps["action"] = steps["applied"] = actions

@@ -18,7 +18,7 @@ class _Dueling(nn.Module):
         return value + advantages - advantages.mean(1, keepdim=True)
 
 
-def _model(algorithm, env, ours, seed=0):
+def _model(algorithm, env, ours, seed=0, device="cpu"):
     options = options_like(ours) if ours else zoo_options(algorithm, env)
     # The same arithmetic as the default, and faster.
     options["policy_kwargs"]["optimizer_kwargs"] = {"fused": True}
@@ -35,7 +35,7 @@ def _model(algorithm, env, ours, seed=0):
         patch(f"stable_baselines3.{algorithm}.policies.create_mlp", layers),
         patch("stable_baselines3.common.policies.create_mlp", layers),
     ):
-        return getattr(stable_baselines3, algorithm.upper())(env=env, seed=seed, device="cpu", **options)
+        return getattr(stable_baselines3, algorithm.upper())(env=env, seed=seed, device=device, **options)
 
 
 def to_target(algorithm, env, ours, target, seed, cap):
@@ -46,8 +46,8 @@ def steps(algorithm, env, ours, seconds):
     return steps_rate(_model(algorithm, env, ours), seconds)
 
 
-def updates(algorithm, env, ours, rows, seconds):
-    return updates_rate(_model(algorithm, env, ours), rows, seconds)
+def updates(algorithm, env, ours, rows, seconds, device="cpu"):
+    return updates_rate(_model(algorithm, env, ours, device=device), rows, seconds)
 
 
 def predict(hidden, calls):

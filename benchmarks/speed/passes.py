@@ -17,6 +17,7 @@ from benchmarks.speed.rows import CORES, Trial
 from headrace_infra.broker.jars import KAFKA_VERSION
 from headrace_schemas.errors import HeadraceError
 
+_PROBES = 3
 _PEER_PACKAGES = {
     "sb3": ["stable-baselines3", "rl-zoo3"],
     "sbx": ["sbx-rl", "jax"],
@@ -66,7 +67,9 @@ def _circumstances():
 def _threads(side, trial, earlier):
     if earlier or not side.probe:
         return earlier[0]["threads"] if earlier else 1
-    return max(sorted({1, CORES}), key=lambda threads: side.probe(trial._replace(threads=threads))["value"])
+    # Noise only ever slows a trial, so the best of several, taken in turn, decides.
+    trials = sorted({1, CORES}) * _PROBES
+    return max(trials, key=lambda threads: side.probe(trial._replace(threads=threads))["value"])
 
 
 def take(plan, results):
