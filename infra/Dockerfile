@@ -9,7 +9,7 @@ FROM tools AS agent-build
 COPY pyproject.toml constraints.txt ./
 RUN --mount=type=cache,target=/root/.cache/uv \
     uv venv /opt/headrace && uv pip install --python /opt/headrace --compile-bytecode \
-    --constraints constraints.txt --requirements pyproject.toml --extra serve
+    --constraints constraints.txt --requirements pyproject.toml --extra serve --extra registry
 COPY . ./
 RUN uv pip install --python /opt/headrace --compile-bytecode --no-deps .
 
@@ -17,7 +17,7 @@ FROM tools AS learner-build
 COPY pyproject.toml constraints.txt ./
 RUN --mount=type=cache,target=/root/.cache/uv \
     uv venv /opt/headrace && uv pip install --python /opt/headrace --compile-bytecode \
-    --constraints constraints.txt --requirements pyproject.toml --extra learner --extra parquet --extra s3
+    --constraints constraints.txt --requirements pyproject.toml --extra learner --extra parquet --extra registry --extra s3
 COPY . ./
 RUN uv pip install --python /opt/headrace --compile-bytecode --no-deps .
 

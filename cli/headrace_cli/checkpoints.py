@@ -1,6 +1,5 @@
 """`headrace checkpoints`."""
 
-import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +11,6 @@ from headrace_schemas.errors import HeadraceError
 if TYPE_CHECKING:
     from headrace_learner.checkpoints.manifest import Summary
 
-logger = logging.getLogger(__name__)
 
 app = typer.Typer(help="List, verify and roll back to checkpoints.", no_args_is_help=True)
 

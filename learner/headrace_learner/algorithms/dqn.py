@@ -1,6 +1,7 @@
 """Deep Q-learning with double estimates, a dueling head, n-step returns and importance weights."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -19,11 +20,11 @@ class Scores(nn.Module):
         self.q, self.behaviour, self._closeness = q, behaviour, closeness
 
     def forward(self, observation: Tensor, mask: Tensor) -> Tensor:
-        *layers, last = self.q.children()
-        if isinstance(last, Dueling):
-            last = partial(last.advantages, layers.pop())
+        layers: list[Callable[[Tensor], Tensor]] = list(self.q.children())
+        if isinstance(layers[-1], Dueling):
+            layers[-2:] = [partial(Dueling.advantages, layers[-2])]
         values = observation
-        for layer in (*layers, last):
+        for layer in layers:
             values = layer(values)
         return values if self.behaviour is None else torch.where(self.allowed(observation, mask), values, -math.inf)
 

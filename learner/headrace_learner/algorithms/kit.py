@@ -90,7 +90,7 @@ class Kit:
 
         def in_pieces(*inputs: Tensor) -> Tensor:
             each = max(1, _CACHED_VALUES // (inputs[0].shape[1] * width))
-            return torch.cat(list(map(path, *(tensor.split(each) for tensor in inputs))))
+            return torch.cat(list(map(path, *(torch.split(tensor, each) for tensor in inputs))))
 
         return in_pieces if self.device.type == "cpu" else path
 

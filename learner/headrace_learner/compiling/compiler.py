@@ -49,6 +49,8 @@ class Compiler:
                 if index.speedup >= _LEAST_SPEEDUP:
                     self._load(index)
                     logger.info("updates now run compiled, which makes a round %.1f times as fast", index.speedup)
+                else:
+                    logger.info("updates stay uncompiled, since compiled ones ran %.1f times as fast", index.speedup)
         except (HeadraceError, OSError, RuntimeError) as error:
             self._done = True
             self.close()

@@ -32,10 +32,6 @@ class EpisodeLinks:
         self._tails: OrderedDict[int, _Tail] = OrderedDict()
         self.recent_returns: deque[float] = deque(maxlen=20)
 
-    @property
-    def open_episodes(self) -> int:
-        return len(self._tails)
-
     def link(self, steps: Steps, first_row: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Take the rows numbered from `first_row`; return the rows that gain a successor, and those."""
         order = np.argsort(steps["episode"], kind="stable")

@@ -64,7 +64,7 @@ class Health:
 
     def __init__(self, settings: Settings, alerts: Alerts, start: Reading) -> None:
         self._limits, self._schedule, self._alerts = settings.alerts, settings.exploration, alerts
-        self._topics, self._started_at = settings.topics, start.time
+        self._started_at = start.time
         self._lag, self._exploration, self._rejections = map(
             _Window, (self._limits.lag_seconds, self._limits.exploration_seconds, _REJECTION_SECONDS)
         )

@@ -45,9 +45,9 @@ def test_episodes_disturb_each_other():
     assert batches.next_observation[0][0].tolist() == np.stack([episode, index + summed - 1], 1).tolist()
     # Only a real end stops the bootstrap, so abandoned episodes count as truncated.
     assert batches.discount[0].tolist() == (index + summed < 6).tolist()
-    assert working_set.links.open_episodes == 100
+    assert len(working_set.links._tails) == 100
     working_set.admit(make_steps(len(steps), episode=-1, terminated=1))
-    assert working_set.links.open_episodes == 0
+    assert not working_set.links._tails
 
 
 def naive_return(steps, row, n_step, gamma):
