@@ -2,7 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Callable
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from headrace_agents.checks import InputError
@@ -11,7 +13,11 @@ from headrace_schemas.decisions import Event
 
 logger = logging.getLogger(__name__)
 
-MAX_DEFERRED = 10_000
+MAX_BYTES = 256 * 2**20
+# About what the objects of one step take, besides its observation.
+STEP_BYTES = 2048
+# Callers wait while these are packed.
+PACKED_AT_ONCE = 1000
 _REMEDY = "this agent has never learned the loop's spaces. Give it `spaces`, and it spools them instead"
 
 # Part of a row: bytes, or a `Later`. A union would need a cast wherever the spaces are known.
@@ -52,9 +58,15 @@ class Pending(NamedTuple):
     """Without it, the pieces are a step."""
 
 
+def _bytes_of(value: Any) -> int:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return max(sys.getsizeof(value), getattr(value, "nbytes", 0)) + sum(map(_bytes_of, parts))
+
+
 class Deferred:
     def __init__(self) -> None:
-        self._pending: list[Pending] = []
+        self._pending: deque[Pending] = deque()
+        self._bytes = 0
         self._overflowed = False
         self.unfit = 0
 
@@ -63,17 +75,21 @@ class Deferred:
 
     def add(self, pending: Pending) -> bool:
         """Returns whether there was room."""
-        if room := len(self._pending) < MAX_DEFERRED:
+        if room := self._bytes < MAX_BYTES:
             self._pending.append(pending)
+            # Neighbouring steps share an observation, so each counts only one.
+            sizes = (_bytes_of(piece.value) for piece in pending.pieces if isinstance(piece, Later))
+            self._bytes += STEP_BYTES + max(sizes, default=0)
         elif not self._overflowed:
             self._overflowed = True
-            logger.error("steps after the first %d are being lost: %s", MAX_DEFERRED, _REMEDY)
+            logger.error("steps after the first %d are being lost: %s", len(self._pending), _REMEDY)
         return room
 
     def pack(self, packer: Packer) -> tuple[bytes, list[Event], int]:
-        """The rows, the events, and how many there are of both."""
+        """The rows and the events of the oldest few, and how many there are of both."""
         rows, events, problem = [], [], None
-        for pieces, event in self._pending:
+        for _ in range(min(len(self._pending), PACKED_AT_ONCE)):
+            pieces, event = self._pending.popleft()
             try:
                 packed = b"".join([packed_now(piece, packer) for piece in pieces])
             except InputError as error:
@@ -85,11 +101,10 @@ class Deferred:
                 rows.append(packed)
         if problem:
             logger.error("%d early steps are lost, since they do not fit the loop's spaces: %s", self.unfit, problem)
-        self._pending = []
         return b"".join(rows), events, len(rows) + len(events)
 
     def drop(self) -> int:
-        count, self._pending = len(self._pending), []
+        count, self._pending = len(self._pending), deque()
         if count:
             logger.error("%d steps are lost: %s", count, _REMEDY)
         return count

@@ -198,6 +198,8 @@ class Sender:
                 if not self._survive(task):
                     self._stop.wait(_LINGER_SECONDS)
         self._report_at = 0.0
+        while self._deferred and self._packer() and self._survive(self._seal):
+            self._survive(self._deliver)
         self._survive(self._seal)
         with self._lock:
             self._count_as_lost(self._deferred.drop())
@@ -245,13 +247,7 @@ class Sender:
         with self._lock:
             if packer := self._packer():
                 self._codec = self._codec or TransitionCodec(packer.spaces)
-                self._release_deferred(packer)
-            if not (self._rows or self._events):
-                return
-            self._taken = self._total() - len(self._deferred)
-            rows, events, links = self._rows, self._events, self._links
-            self._rows, self._events, self._links, self._event_bytes = bytearray(), [], [], 0
-            self._changed.notify_all()
+            rows, events, links = self._take_deferred(packer) if packer and self._deferred else self._take_packed()
         try:
             if rows and self._codec:
                 steps = np.frombuffer(rows, self._codec.dtype)
@@ -266,12 +262,21 @@ class Sender:
                 self._numbered = self._taken
                 self._changed.notify_all()
 
-    def _release_deferred(self, packer: Packer) -> None:
-        """They are older than anything that was packed at once."""
-        if count := len(self._deferred):
-            self._rows[:0], self._events[:0], fitting = self._deferred.pack(packer)
-            self._count_as_lost(count - fitting)
-            self._changed.notify_all()
+    def _take_packed(self) -> tuple[bytes | bytearray, list[Event], list[SpanContext]]:
+        self._taken = self._total() - len(self._deferred)
+        taken = self._rows, self._events, self._links
+        self._rows, self._events, self._links, self._event_bytes = bytearray(), [], [], 0
+        self._changed.notify_all()
+        return taken
+
+    def _take_deferred(self, packer: Packer) -> tuple[bytes | bytearray, list[Event], list[SpanContext]]:
+        """They are older than anything that was packed at once, which waits until they have all gone."""
+        waiting = len(self._deferred)
+        rows, events, fitting = self._deferred.pack(packer)
+        self._taken += fitting
+        self._count_as_lost(waiting - len(self._deferred) - fitting)
+        self._hurry.set()
+        return rows, events, []
 
     def _hand_over(
         self, topic: str, total: int, messages: Iterable[tuple[bytes, int, int | None]], links: list[SpanContext]

@@ -118,9 +118,25 @@ def test_what_the_rule_does_before_the_spaces_are_known_is_sent_once_they_are(un
     assert [len(ending.observation) for message in events for ending in message.endings] == [16]
 
 
+@pytest.mark.parametrize("seconds", [30, 0], ids=["closed", "closed at once"])
+def test_a_busy_agent_that_starts_before_its_learner_keeps_every_step_in_order(unpublished, seconds):
+    agent = unpublished.agent(baseline=rule)
+    episode = agent.episode(A)
+    for number in range(25_500):
+        episode.record(0, A, number)
+    unpublished.publish()
+    wait_until(lambda: agent.serving.packer, "the spaces")
+    episode.record(0, A, 25_500)
+    delivery = agent.close(seconds)
+    unpublished.agent().flush()
+
+    assert (delivery.acknowledged + delivery.waiting, delivery.lost) == (25_501, 0)
+    assert list(dict.fromkeys(unpublished.steps()["reward"].tolist())) == list(range(25_501))
+
+
 @pytest.mark.parametrize(("spaces", "fate"), [(None, (0, 0, 3)), ((Box(0, 1, (4,)), Discrete(3)), (0, 3, 0))])
 def test_with_no_broker_and_no_cache_it_starts_and_no_loss_is_silent(spaces, fate, errors, monkeypatch):
-    monkeypatch.setattr(deferred, "MAX_DEFERRED", 2)
+    monkeypatch.setattr(deferred, "MAX_BYTES", 2 * deferred.STEP_BYTES)
     agent = Agent("away", f"127.0.0.1:{free_port()}", baseline=rule, baseline_exploration=0, spaces=spaces)
     episode = agent.episode(A)
     for _ in range(3):
