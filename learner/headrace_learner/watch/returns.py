@@ -1,9 +1,11 @@
 """Turns stored steps into returns: for the guard, for the dashboard, and to see them fall."""
 
+import math
 import time
 from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace_learner.guard.tally import RETURN, Returns, Tally
 from headrace_learner.guard.usual import UsualReturns
@@ -21,6 +23,7 @@ _MOST_TIME = 0.01
 _SUMMARY_SECONDS, _SUMMARY_EPISODES, _SLOW_SUMMARY_SECONDS = 1.0, 10, 30.0
 # A lower return that lasts this long is the new normal.
 _FALL_SECONDS = 24 * 3600
+_EARLIER_EPISODES = 100
 
 
 class ReturnWatch:
@@ -72,13 +75,15 @@ class ReturnWatch:
 
     def _watch(self, returns: Returns) -> None:
         """Whatever the versions: the fleet earns less than it did."""
+        earlier = self._fleet.mean_of_last(_EARLIER_EPISODES) if len(self._fleet.recent) else -math.inf
         shift, now = self._fleet.add(returns), time.monotonic()
         if fall := self.fall:
-            back = self._fleet.mean_of_last(fall.episodes) > fall.before - (fall.before - fall.after) / 3
+            back = self._fleet.mean_of_last(fall.episodes) > fall.before - (fall.before - fall.after) / 5
             if back or now - self._fell_at > _FALL_SECONDS:
                 self.fall, self._fleet = None, UsualReturns(Usual())
         elif shift and shift.after < shift.before:
-            self.fall, self._fell_at = shift, now
+            # When many returns come at once, what the shift is measured against holds some fallen ones too.
+            self.fall, self._fell_at = replace(shift, before=max(shift.before, earlier)), now
 
 
 def _summary(returns: Returns) -> ReturnSummary:
