@@ -60,6 +60,8 @@ def test_prometheus_scrapes_a_run_and_has_all_that_the_rules_and_the_grafana_das
     assert len(queries) > 35
     for query in (query.replace("$loop", loop.topics.name).replace("$__rate_interval", "1m") for query in queries):
         wait_until(lambda query=query: ask(query), lambda query=query: f"{query}\n{child.last_lines()}")
+    # After a slow start, Prometheus may still show the same condition from before the first step.
+    loop.until(lambda status: "no_data" in status.conditions, "the steps to end")
     wait_until(lambda: ask('ALERTS{alertname="HeadraceNoData"}'), "a rule to see the condition")
     series = ask('{__name__=~"headrace_.*"}')
     assert len(series) < 70
