@@ -245,6 +245,8 @@ class Sender:
 
     def _seal(self) -> None:
         with self._lock:
+            if not (self._rows or self._events or self._deferred):
+                return
             if packer := self._packer():
                 self._codec = self._codec or TransitionCodec(packer.spaces)
             rows, events, links = self._take_deferred(packer) if packer and self._deferred else self._take_packed()

@@ -54,11 +54,11 @@ def cached_graph(assembly: Assembly) -> bytes:
 
 
 def _graph(policy: nn.Module, spaces: Spaces) -> bytes:
-    inputs = example_inputs(spaces, 3)
+    inputs, weights = example_inputs(spaces, 3), policy.state_dict()
     program = _trace(policy, tuple(map(torch.from_numpy, inputs.values())), len(spaces.observation))
-    _fold_literals(program.model, policy.state_dict().keys())
+    _fold_literals(program.model, weights)
     _name_ends(program.model.graph, list(inputs))
-    model, weights = program.model_proto, policy.state_dict()
+    model = program.model_proto
     graph = model.graph
     # The exporter's notes hold stack traces, with paths of this machine.
     parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
